@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The folders under their import names, for mypy and for machines where nothing can be installed.
 TREE := build/tree/fastecb
 
-.PHONY: install demo test lint bench bench-scaling reproduce gpu-check tree
+.PHONY: install demo test test-slow test-gpu lint bench census bench-scaling reproduce gpu-check tree
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -13,7 +13,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.full: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install --no-compile -e '.[dali,deepspeed,onnx,dev]'
+	$(BIN)/pip install --no-compile -e '.[dali,deepspeed,onnx,trackers,dev]'
 	touch .venv/.core $@
 
 install: .venv/.full
@@ -22,15 +22,31 @@ demo: .venv/.core
 	$(BIN)/fastecb train --config demo output=runs/demo
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+# On a card, or under the command in RUNNER. ARGS go to pytest.
+test-gpu: install
+	$(RUNNER) $(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)
 
 lint: install tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p fastecb -p benchmarks --exclude '(test_.*|conftest)\.py'
 
-bench: install
+bench: install census
 	$(BIN)/pytest benchmarks
+
+# Launches and bytes of the captured steps, counted by the GPU emulator in DRYGPU.
+DRYGPU ?= ../shared/tools/drygpu/drygpu
+census: .venv/.core
+ifeq ($(wildcard $(DRYGPU)),)
+	@echo "No census: there is no $(DRYGPU). On a card, 'fastecb bench' counts the launches."
+else
+	$(DRYGPU) --census $(BIN)/python -m benchmarks.census
+endif
 
 bench-scaling: .venv/.core
 	$(BIN)/python -m benchmarks.scaling

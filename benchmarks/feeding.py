@@ -1,4 +1,4 @@
-"""Views a second from each way of feeding a step: `python -m benchmarks.feeding`."""
+"""Views per second from each way of feeding a step: `python -m benchmarks.feeding`."""
 
 import json
 import random
@@ -18,13 +18,14 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
 from benchmarks.feeding_images import write_images
-from fastecb.data_pipeline.augment import distort
 from fastecb.data_pipeline.backends import Feed, has_dali, open_backend
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.images import MEAN, STD, resize_side
-from fastecb.data_pipeline.plan import MAGNITUDES, MAX_CUTOUT, VIEWS, Planner
-from fastecb.data_pipeline.splits import ImageSet, Splits, load_splits
-from fastecb.data_pipeline.store import Store
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits, load_splits
+from fastecb.data_pipeline.images.augment import distort
+from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
+from fastecb.data_pipeline.images.store import Store
+from fastecb.data_pipeline.plan import MAGNITUDES, Planner
+from fastecb.data_pipeline.views import PAPER_VIEWS, Augmentation
 from fastecb.data_pipeline.workers import usable_cores
 from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
@@ -58,7 +59,7 @@ class Task(NamedTuple):
 
     @property
     def views_per_step(self) -> int:
-        return sum(self.planner.rows("adapt", view) for view in VIEWS)
+        return sum(self.planner.rows("adapt", view) for view in PAPER_VIEWS)
 
 
 def make_task(folder: Path, device: torch.device, size: Size) -> Task:
@@ -93,7 +94,7 @@ class AuthorsImages(Dataset[list[Tensor]]):
             return [self.weak(image), torch.tensor(self.images.labels[row])]
         operations = random.choices(list(Operation), k=OPERATIONS_PER_VIEW)
         magnitudes = [random.uniform(*MAGNITUDES.get(operation, (0, 0))) for operation in operations]
-        cutout = np.array([random.uniform(0, MAX_CUTOUT), random.random(), random.random()])
+        cutout = np.array([random.uniform(0, Augmentation.cutout), random.random(), random.random()])
         return [
             self.weak(image),
             self.weak(distort(image, np.array(operations), np.array(magnitudes), cutout)),
@@ -129,7 +130,7 @@ def _feed(task: Task, way: str) -> Iterator[Feed]:
         cache_dir=task.cache_dir,
         reserved_bytes=2**60 if way == "cache_paged" else 0,
     )
-    with backend.feed(task.planner, "adapt", 0, ENDLESS, VIEWS) as feed:
+    with backend.feed(task.planner, "adapt", 0, ENDLESS, PAPER_VIEWS) as feed:
         yield feed
 
 

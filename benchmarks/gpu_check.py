@@ -19,9 +19,10 @@ from typing import Any
 import torch
 
 from benchmarks import gpu_parts
-from fastecb.engine.distributed import World, choose_device
-from fastecb.engine.environment import hardware, versions
-from fastecb.engine.storage import write_text
+from fastecb.data_pipeline.atomic import write_text
+from fastecb.data_pipeline.workers import usable_cores
+from fastecb.engine.runs.environment import hardware, versions
+from fastecb.engine.training.distributed import World, choose_device
 
 RESULTS = Path(__file__).parent / "results"
 # These time nothing, so they share the GPU while the baseline compiles.
@@ -74,12 +75,14 @@ def _run_apart(part: str, flags: list[str], toy: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"by default all: {' '.join(CHECKS + TIMED)}")
-    parser.add_argument("--rehearse", action="store_true", help="run at toy size on the CPU")
+    parser.add_argument("--toy", action="store_true", help="run at toy size, and write to build/")
+    parser.add_argument("--rehearse", action="store_true", help="the same as --toy --cpu")
     parser.add_argument("--cpu", action="store_true", help="measure on the CPU: for resnet34 and resnet50")
     parser.add_argument("--out", type=Path, help="the folder for <device>.json")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    parts, toy, on_cpu = options.parts or [*CHECKS, *TIMED], options.rehearse, options.rehearse or options.cpu
+    parts = options.parts or [*CHECKS, *TIMED]
+    toy, on_cpu = options.toy or options.rehearse, options.cpu or options.rehearse
     if not on_cpu and not torch.cuda.is_available():
         parser.error(
             "PyTorch sees no GPU. `make gpu-check ARGS=--rehearse` runs every part at toy size on the CPU."
@@ -98,7 +101,7 @@ def main() -> None:
     earlier = json.loads(path.read_text()) if path.exists() else {}
     # Parts run one at a time add up, as long as they are of one machine.
     report = earlier if machine.items() <= earlier.items() else machine
-    flags, saving = ["--rehearse"] * toy + ["--cpu"] * options.cpu, Lock()
+    flags, saving = ["--toy"] * toy + ["--cpu"] * on_cpu, Lock()
 
     def run(part: str) -> bool:
         result = _run_apart(part, flags, toy)
@@ -112,10 +115,10 @@ def main() -> None:
         return True
 
     # A small GPU has no room for several steps at once.
-    side_by_side = 1 if on_cpu or machine["hardware"]["memory_gb"] < 70 else 11
+    side_by_side = 1 if on_cpu or machine["hardware"]["memory_gb"] < 70 else min(11, usable_cores())
     with ThreadPoolExecutor(side_by_side) as pool:
         passed = list(
-            pool.map(run, ([] if on_cpu else _compilations(parts)) + [p for p in parts if p in CHECKS])
+            pool.map(run, ([] if on_cpu or toy else _compilations(parts)) + [p for p in parts if p in CHECKS])
         )
     passed += [run(part) for part in parts if part in TIMED]
     print(f"Wrote {path}")

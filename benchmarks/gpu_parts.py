@@ -1,6 +1,7 @@
 """The parts of the GPU check. Each returns its result, and raises if what it checks does not hold."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,37 +13,44 @@ from typing import Any
 
 import torch
 
-from benchmarks import ladder
 from benchmarks.feeding_images import write_images
+from benchmarks.precision import compare
 from benchmarks.workload import Workload
+from fastecb.data_pipeline.workers import usable_cores
+from fastecb.engine.bench import ladder
 from fastecb.engine.config import PHASES, Phase
-from fastecb.engine.distributed import World, join_world
-from fastecb.engine.observer import Observer
-from fastecb.engine.run import train
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.training.distributed import World, join_world
+from fastecb.engine.training.run import train
 
 Result = dict[str, Any]
 
 
-def _pytest(*arguments: str) -> Result:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+def _pytest(*arguments: str, workers: int) -> Result:
+    from benchmarks.skip_uninstalled import REASON
+
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    command += ["-n", str(min(workers, usable_cores() // 2)), *arguments]
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     if process.returncode:
         raise AssertionError(process.stdout[-20_000:] + process.stderr[-2000:])
-    return {"summary": process.stdout.splitlines()[-1]}
+    return {
+        "summary": process.stdout.splitlines()[-1],
+        "skipped_for_want_of": sorted(set(re.findall(rf"{REASON}(\w+)", process.stdout))),
+    }
 
 
 def tests(world: World, toy: bool) -> Result:
-    if toy:
-        return _pytest("tests/kernels/test_network.py", "-k", "nesterov")
-    return _pytest(
-        "tests", "--ignore=tests/test_parity.py", "-m", "gpu", "-n", "6", "--continue-on-collection-errors"
-    )
+    """At toy size it collects them all and runs a few."""
+    elsewhere = [f"--ignore=tests/{name}.py" for name in ("test_parity", "test_gpu_check")]
+    few = ["-k", "test_the_public_and_the_direct_launch"] * toy
+    return _pytest("tests", *elsewhere, "-p", "benchmarks.skip_uninstalled", "-m", "gpu", *few, workers=6)
 
 
 def traces(world: World, toy: bool) -> Result:
-    return _pytest(
-        "tests/test_parity.py", *(("-k", "reference and warmup") if toy else ("-m", "gpu", "-n", "3"))
-    )
+    chosen = ["-m", "gpu"] if world.device.type == "cuda" else []
+    few = ["-k", "warmup and " + ("fused_encoders" if chosen else "reference")] * toy
+    return _pytest("tests/test_parity.py", *chosen, *few, workers=3)
 
 
 def _losses(workload: Workload, world: World, phase: Phase, steps: int, **runtime: Any) -> torch.Tensor:
@@ -50,7 +58,7 @@ def _losses(workload: Workload, world: World, phase: Phase, steps: int, **runtim
     stepper, learner, batch = workload.stepper(world, phase, **runtime)
     rows = []
     for step in range(steps):
-        for name, tensor in vars(workload.batch(world, learner.dtype, seed=step)).items():
+        for name, tensor in workload.batch(world, learner.dtype, seed=step).tensors().items():
             getattr(batch, name).copy_(tensor)
         values = stepper(step)
         rows.append(values[[name.startswith("loss/") for name in stepper.names]])
@@ -71,7 +79,7 @@ def capture(world: World, toy: bool) -> Result:
         p: _compare(_losses(workload, world, p, 3), _losses(workload, world, p, 3, **plain), 0.01)
         for p in PHASES
     }
-    if not toy:
+    if world.device.type == "cuda":
         stepper = workload.stepper(world, "adapt", cuda_graph=False)[0]
         torch.cuda.set_sync_debug_mode("error")
         stepper(0)
@@ -80,19 +88,9 @@ def capture(world: World, toy: bool) -> Result:
 
 
 def precision(world: World, toy: bool) -> Result:
-    """Loss curves of the default path in bf16 against stock layers in float32."""
-    workload = Workload(batch_size=16, toy=toy)
-    result: Result = {}
-    for phase in PHASES:
-        steps = 3 if toy else 12
-        low = _losses(workload, world, phase, steps, precision="bf16")
-        full = _losses(workload, world, phase, steps, precision="fp32", **ladder.RUNGS["+lean"])
-        curves = {
-            name: [round(x, 4) for x in rows.sum(1).tolist()]
-            for name, rows in (("bf16", low), ("fp32", full))
-        }
-        result[phase] = _compare(low.sum(1), full.sum(1), 0.1) | curves
-    return result
+    return {
+        phase: compare(Workload(batch_size=16, toy=toy), world, phase, 3 if toy else 9) for phase in PHASES
+    }
 
 
 def distributed(world: World, toy: bool) -> Result:
@@ -114,14 +112,14 @@ def distributed(world: World, toy: bool) -> Result:
 
 def resnet34(world: World, toy: bool) -> Result:
     if world.device.type == "cpu" and not toy:
-        return ladder.measure(Workload(batch_size=4), world, ladder.CPU_LADDER)
+        return ladder.measure(Workload(batch_size=ladder.CPU_BATCH), world, ladder.CPU_LADDER)
     peers = ("fastecb_compile",) if os.environ.get("FASTECB_LADDER_COMPILE") else ()
     return ladder.measure(Workload(toy=toy), world, ladder.GPU_LADDER + peers)
 
 
 def resnet50(world: World, toy: bool) -> Result:
     if world.device.type == "cpu" and not toy:
-        return ladder.measure(Workload("resnet50", 4), world, ladder.CPU_LADDER)
+        return ladder.measure(Workload("resnet50", ladder.CPU_BATCH), world, ("authors", "fastecb"))
     return ladder.measure(Workload("resnet50", toy=toy), world, (*ladder.BASELINES, "fastecb"))
 
 
@@ -169,9 +167,11 @@ def training(world: World, toy: bool) -> Result:
             eval_every=interval, checkpoint_every=interval * 3 // 5 + toy,
         )  # fmt: skip
         run = train(replace(config, output=str(root / "run"), data=data, schedule=schedule), stopwatch)
-    assert toy or all(run["fast_paths"]["cuda_graph"].values()), run["warnings"]
+    if world.device.type == "cuda":
+        assert all(run["fast_paths"]["cuda_graph"].values()), run["warnings"]
+        assert [run["step_check"][phase]["outcome"] for phase in PHASES] == ["agrees"] * 2, run["warnings"]
     wall = {p: (stopwatch.times[p, steps] - stopwatch.times[p, lead]) / interval for p in PHASES}
-    return {key: run[key] for key in ("timings", "fast_paths")} | {
+    return {key: run[key] for key in ("timings", "fast_paths", "step_check")} | {
         "wall_ms_a_step": {phase: round(seconds * 1e3, 2) for phase, seconds in wall.items()},
         "projected_minutes_100k_50k": round((100_000 * wall["warmup"] + 50_000 * wall["adapt"]) / 60, 1),
     }

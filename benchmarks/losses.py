@@ -39,13 +39,14 @@ _STEPS_IN_A_GRAPH = 20
 
 
 def measure(device: torch.device, toy: bool) -> dict[str, Any]:
-    """Every case and contender. With `toy`, or off a GPU, small cases run once and nothing is timed."""
-    if toy or device.type != "cuda":
+    """Every case and contender. Off a GPU, small cases run once and nothing is timed."""
+    if device.type != "cuda":
         cases = [case for case in CASES if case.rows <= 64]
-        return {"timed": False, "cases": [_measure_case(case, torch.device("cpu")) for case in cases]}
+        return {"timed": False, "cases": [_measure_case(case, device) for case in cases]}
     with torch.cuda.device(device):
-        _compile_side_by_side(device)
-        results = [_measure_case(case, device) for case in CASES]
+        if not toy:
+            _compile_side_by_side(device)
+        results = [_measure_case(case, device) for case in (CASES[:1] if toy else CASES)]
     versions = {"torch": str(torch.__version__), "triton": triton.__version__}
     return {"timed": True, "device": torch.cuda.get_device_name(device), **versions, "cases": results}
 

@@ -1,4 +1,4 @@
-"""`make bench-scaling`: adaptation steps a second at 1, 2, 4 and 8 ranks on this node.
+"""`make bench-scaling`: adaptation steps per second at 1, 2, 4 and 8 ranks on this node.
 
 With `--model` it prints an estimate for up to 64 GPUs instead, from counted FLOPs and collectives.
 """
@@ -12,23 +12,23 @@ import sys
 import torch
 from tabulate import tabulate
 
-from benchmarks.counting import step_collectives, step_flops
-from benchmarks.ladder import milliseconds
 from benchmarks.workload import Workload
 from fastecb.data_pipeline.workers import usable_cores
-from fastecb.engine.distributed import World, join_world
+from fastecb.engine.bench.counting import step_collectives, step_flops
+from fastecb.engine.bench.ladder import milliseconds
+from fastecb.engine.training.distributed import World, join_world
 
 MODES = ("global", "per_rank")
-GPUS_A_NODE = 8
-# All assumed. A link is an all-reduce's bus bandwidth in bytes a second, and the seconds of a tiny one.
+GPUS_PER_NODE = 8
+# All assumed. A link is an all-reduce's bus bandwidth in bytes per second, and the seconds of a tiny one.
 NVLINK = (370e9, 15e-6)
 INFINIBAND = (180e9, 40e-6)
-FLOPS_A_SECOND = 450e12
+FLOPS_PER_SECOND = 450e12
 # Launches and the optimiser, which do not shrink with a GPU's share of the batch.
 FIXED_SECONDS = 10e-3
 
 
-def _steps_a_second(workload: Workload, world: World, mode: str) -> float:
+def _steps_per_second(workload: Workload, world: World, mode: str) -> float:
     stepper = workload.stepper(world, "adapt", batch_norm=mode)[0]
     stepper(0)
     world.barrier()
@@ -37,7 +37,7 @@ def _steps_a_second(workload: Workload, world: World, mode: str) -> float:
 
 def _time_this_rank(workload: Workload) -> None:
     with join_world(workload.config().runtime) as world:
-        rates = {mode: _steps_a_second(workload, world, mode) for mode in MODES}
+        rates = {mode: _steps_per_second(workload, world, mode) for mode in MODES}
         if world.is_first:
             print(json.dumps(rates))
 
@@ -66,15 +66,15 @@ def measure() -> str:
         else "toy size on a CPU, which says nothing of GPUs"
     )
     table = tabulate(rows, "keys", "github", ".2f")
-    return f"Adaptation steps a second by runtime.batch_norm, at {what}\n{table}"
+    return f"Adaptation steps per second by runtime.batch_norm, at {what}\n{table}"
 
 
 def modelled_step_seconds(flops: float, traffic: dict[str, int], gpus: int) -> float:
     """`flops` is each GPU's. No collective is taken to overlap with compute."""
-    compute = FIXED_SECONDS + flops / FLOPS_A_SECOND
+    compute = FIXED_SECONDS + flops / FLOPS_PER_SECOND
     if gpus == 1:
         return compute
-    bandwidth, latency = NVLINK if gpus <= GPUS_A_NODE else INFINIBAND
+    bandwidth, latency = NVLINK if gpus <= GPUS_PER_NODE else INFINIBAND
     collectives = traffic["batch_norm_collectives"] + traffic["gradient_collectives"]
     moved = (traffic["batch_norm_bytes"] + traffic["gradient_bytes"]) * 2 * (gpus - 1) / gpus
     return compute + collectives * latency + moved / bandwidth
@@ -87,7 +87,7 @@ def model() -> str:
     rows = []
     for gpus in (1, 2, 4, 8, 16, 32, 64):
         row: dict[str, object] = {"GPUs": gpus}
-        for label, share in (("Batch 32", 1 / gpus), ("32 a GPU", 1.0)):
+        for label, share in (("Batch 32", 1 / gpus), ("32 per GPU", 1.0)):
             for mode in MODES:
                 seconds = modelled_step_seconds(flops * share, traffic[mode], gpus)
                 gain = one_gpu / seconds * share * gpus

@@ -12,9 +12,11 @@ from typing import Any
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from fastecb.engine.bench.ladder import BASELINES
+from fastecb.engine.bench.report import NETS, ladder_table
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NETS = {"resnet34": "ResNet-34", "resnet50": "ResNet-50"}
 
 Report = dict[str, Any]
 
@@ -30,6 +32,10 @@ def reports() -> list[Report]:
 def _machine(report: Report) -> str:
     hardware = report["hardware"]
     return hardware["device"] + (f", {hardware['threads']} cores, float32" if "threads" in hardware else "")
+
+
+def _title(report: Report, ladder: Report) -> str:
+    return f"{_machine(report)}; {NETS[ladder['sizes']['cnn']]}, batch {ladder['sizes']['batch_size']}"
 
 
 def _ladders() -> list[tuple[Report, Report]]:
@@ -61,25 +67,8 @@ def headline() -> str:
 def ladders() -> str:
     sections = []
     for report, ladder in _ladders():
-        rows = []
-        for name in ladder["adapt_step_ms"]:
-            row = {"Rung": f"`{name}`"}
-            for phase, title in (("warmup", "Warm-up, ms"), ("adapt", "Adaptation, ms")):
-                low, high = ladder[f"{phase}_spread_ms"][name]
-                row[title] = f"{ladder[f'{phase}_step_ms'][name]:.1f} ({low:.1f} to {high:.1f})"
-            if "adapt_launches" in ladder:
-                row |= {
-                    "Launches": ladder["adapt_launches"][name],
-                    "Peak GB": ladder["adapt_peak_memory_gb"][name],
-                }
-            rows.append(row)
-        sizes = ladder["sizes"]
-        title = f"{_machine(report)}; {NETS[sizes['cnn']]}, batch {sizes['batch_size']}"
-        sections += [f"**{title}; torch {report['versions']['torch']}**", _table(rows)]
-        # A CPU's BLAS can be slower than its convolutions, so there it gives no ceiling.
-        if "adapt_launches" in ladder:
-            peak = f"the measured matmul peak of {ladder['matmul_peak_tflops']:.0f} TFLOP/s"
-            sections.append(f"Our adaptation step runs at {ladder['adapt_share_of_peak']:.0%} of {peak}.")
+        title = f"{_title(report, ladder)}; torch {report['versions']['torch']}"
+        sections += [f"**{title}**", ladder_table(ladder)]
     return "\n\n".join(sections)
 
 
@@ -95,16 +84,21 @@ def rewritten(page: Path) -> str:
 
 
 def draw_chart(path: Path) -> None:
-    report = reports()[0]
-    times = report["adapt_step_ms"]
-    figure = Figure(figsize=(7.5, 0.9 + 0.32 * len(times)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#9aa0a6" if name in ("authors", "autocast_compile") else "#1a73e8" for name in times]
-    axes.bar_label(axes.barh(list(times), list(times.values()), color=colours), fmt="{:,.0f} ms", padding=3)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"Adaptation step, ViT-B/16 and ResNet-34: {_machine(report)}", fontsize=10)
+    """A panel for each of the first machine's ladders."""
+    first = reports()[0]
+    shown = [ladder for report, ladder in _ladders() if report == first]
+    heights = [0.9 + 0.32 * len(ladder["adapt_step_ms"]) for ladder in shown]
+    figure = Figure(figsize=(7.5, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(shown), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    for axes, ladder in zip(panels, shown, strict=True):
+        times = ladder["adapt_step_ms"]
+        colours = ["#9aa0a6" if name in BASELINES else "#1a73e8" for name in times]
+        bars = axes.barh(list(times), list(times.values()), color=colours)
+        axes.bar_label(bars, fmt="{:,.0f} ms", padding=3)
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(f"Adaptation step with ViT-B/16: {_title(first, ladder)}", fontsize=10)
     figure.savefig(path, dpi=110)
 
 

@@ -1,4 +1,4 @@
-"""Views a second for the authors' way, Pillow, DALI and the cache. Without a GPU, a toy rehearsal."""
+"""Views per second for the authors' way, Pillow, DALI and the cache. Without a GPU, a toy rehearsal."""
 
 from itertools import count
 
@@ -20,7 +20,7 @@ def task(tmp_path_factory):
 
 @pytest.mark.benchmark(group="feeding")
 @pytest.mark.parametrize("way", feeding.WAYS)
-def test_views_a_second(benchmark, task, way):
+def test_views_per_second(benchmark, task, way):
     if reason := feeding.skip_reason(way, DEVICE):
         pytest.skip(reason)
     with feeding.open_steps(task, way) as step:

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from benchmarks import ladder
-from benchmarks.counting import step_collectives
 from benchmarks.workload import Workload
+from fastecb.engine.bench import ladder
+from fastecb.engine.bench.counting import step_collectives
 from fastecb.engine.config import PHASES
-from fastecb.engine.distributed import World, choose_device
+from fastecb.engine.training.distributed import World, choose_device
 
 ON_GPU = torch.cuda.is_available()
 

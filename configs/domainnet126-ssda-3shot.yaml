@@ -1,4 +1,4 @@
-# DomainNet-126, three labels a target class. Domains: real, clipart, painting, sketch.
+# DomainNet-126, three labels per target class. Domains: real, clipart, painting, sketch.
 data:
   root: data/domainnet
   lists: data/lists/domainnet_ssda

@@ -6,3 +6,4 @@ data:
   target: clipart
   shots: 0
 model: {cnn: resnet50.tv_in1k, resnet_variant: authors}
+schedule: {selection: last}

@@ -1,4 +1,4 @@
-# Office-31, three labels a target class. Domains: amazon, dslr, webcam.
+# Office-31, three labels per target class. Domains: amazon, dslr, webcam.
 data:
   root: data/office31
   lists: data/lists/office31_ssda

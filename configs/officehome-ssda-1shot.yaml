@@ -1,4 +1,4 @@
-# Office-Home, one label a target class. Domains: Art, Clipart, Product, Real.
+# Office-Home, one label per target class. Domains: Art, Clipart, Product, Real.
 data:
   root: data/officehome
   lists: data/lists/officehome_ssda

@@ -1,4 +1,4 @@
-# Office-Home, three labels a target class. Domains: Art, Clipart, Product, Real.
+# Office-Home, three labels per target class. Domains: Art, Clipart, Product, Real.
 data:
   root: data/officehome
   lists: data/lists/officehome_ssda

@@ -1,11 +1,14 @@
 """What a backend hands to a step."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastecb.data_pipeline.images import MEAN, STD
+from fastecb.data_pipeline.images.reading import MEAN, STD
+from fastecb.data_pipeline.views import ALL_VIEWS
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,43 @@ class ViewFormat:
 
 @dataclass
 class Batch:
-    """Normalised NCHW channels-last views, source rows first, at the same addresses in every step."""
+    """Normalised NCHW channels-last views, source rows first, at the same addresses in every step.
+
+    The views in `more` also read as attributes, such as `batch.strong2`.
+    """
 
     labeled: Tensor
     labels: Tensor
     weak: Tensor | None = None
     strong: Tensor | None = None
+    more: dict[str, Tensor] = field(default_factory=dict)
+    # Each row's number in its own set. The labelled target's numbers follow the source's.
+    labeled_indices: Tensor | None = None
+    unlabeled_indices: Tensor | None = None
+    draws: Tensor | None = None  # Uniform in (0, 1): a row for each of one set's rows.
+    source_count: int | None = None  # None where every labelled row is the source's.
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in ALL_VIEWS:
+            raise AttributeError(f"A batch has no {name!r}", name=name, obj=self)
+        if name not in self.more:
+            raise AttributeError(f"This batch has no view {name!r}: declare it among the method's views")
+        return self.more[name]
+
+    @property
+    def source_rows(self) -> slice:
+        return slice(0, len(self.labeled) if self.source_count is None else self.source_count)
+
+    @property
+    def target_rows(self) -> slice:
+        return slice(self.source_rows.stop, len(self.labeled))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._tensor_fields() | self.more
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        changed: dict[str, Any] = {name: function(tensor) for name, tensor in self._tensor_fields().items()}
+        return replace(self, more={name: function(view) for name, view in self.more.items()}, **changed)
+
+    def _tensor_fields(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -1,16 +1,20 @@
 """What each step draws: a pure function of the seed, the phase and the step."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from fastecb.data_pipeline.images import resize_side
-from fastecb.data_pipeline.splits import Splits
+from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.reading import centre_offset, resize_side
+from fastecb.data_pipeline.samplers import Shuffled, Weighted
+from fastecb.data_pipeline.views import ALL_VIEWS, PAPER_VIEWS, Augmentation, is_labeled, is_plain, is_strong
 from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
 PHASES = ("warmup", "adapt")
-VIEWS = ("labeled", "weak", "strong")
+SETS = ("source", "labeled_target", "unlabeled")
 
 MAGNITUDES = {
     Operation.BRIGHTNESS: (0.05, 0.95),
@@ -25,88 +29,163 @@ MAGNITUDES = {
     Operation.TRANSLATE_X: (-0.3, 0.3),
     Operation.TRANSLATE_Y: (-0.3, 0.3),
 }
-MAX_CUTOUT = 0.5
 _LOWEST, _HIGHEST = np.array([MAGNITUDES.get(operation, (0.0, 0.0)) for operation in Operation]).T
-# Each has a random stream of its own.
-_SOURCE, _LABELED_TARGET, _UNLABELED, _AUGMENTATION = range(4)
+# Each has a random stream of its own, as does every view beyond the paper's. Stored runs rely on the numbers.
+_SOURCE, _LABELED_TARGET, _UNLABELED, _PAPER_VIEWS, _DRAWS, _FIRST_VIEW = range(6)
+# The middles of this many cells are exact in float32, so no draw rounds to 0 or 1.
+_DRAW_CELLS = 2**23
+
+
+class Distortions(NamedTuple):
+    """What makes a view strong, a row for each image."""
+
+    operations: np.ndarray  # Three each.
+    magnitudes: np.ndarray
+    cutouts: np.ndarray  # (side over the width, centre x over the width, centre y over the height)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One rank's rows of one step. Images are numbers in `Splits.paths`."""
+    """One rank's rows of one step."""
 
-    labeled: np.ndarray  # Source rows first.
+    labeled: np.ndarray  # Numbers in `Splits.paths`, source rows first.
     labels: np.ndarray
     unlabeled: np.ndarray  # Empty in warm-up.
+    labeled_indices: np.ndarray  # Numbers in their own sets; the labelled target's follow the source's.
+    unlabeled_indices: np.ndarray
     crops: dict[str, np.ndarray]  # By view, a row each of (flip, top, left).
-    operations: np.ndarray  # Three for each strong view.
-    magnitudes: np.ndarray
-    cutouts: np.ndarray  # (side over the width, centre x over the width, centre y over the height)
+    distortions: dict[str, Distortions]  # By strong view.
+    draws: np.ndarray
 
     def images(self, view: str) -> np.ndarray:
-        return self.labeled if view == "labeled" else self.unlabeled
+        return self.labeled if is_labeled(view) else self.unlabeled
 
 
 class Planner:
-    """`batch_size` is global: each rank takes an equal share of the source, target and unlabelled rows."""
+    """`batch_size` is global: each rank takes an equal share of the source, target and unlabelled rows.
+
+    Everything is drawn for the whole batch and then shared out, so no row depends on the number of ranks.
+    A set named in `weights` is drawn by them, with replacement. `draws` counts a row's random numbers.
+    """
 
     def __init__(
-        self, splits: Splits, seed: int, batch_size: int, image_size: int, rank: int = 0, world_size: int = 1
+        self,
+        splits: Splits,
+        seed: int,
+        batch_size: int,
+        image_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        *,
+        augmentation: Augmentation = Augmentation(),  # noqa: B008 (it is frozen)
+        weights: Mapping[str, np.ndarray] = {},
+        draws: int = 0,
     ) -> None:
         if batch_size % world_size:
             raise ValueError(f"{world_size} ranks cannot share a batch of {batch_size}")
         self.seed, self.batch_size, self.image_size = seed, batch_size, image_size
+        self.augmentation, self.draws = augmentation, draws
         self.share = batch_size // world_size
         self._rows = slice(rank * self.share, (rank + 1) * self.share)
-        sets = (splits.source, splits.labeled_target, splits.unlabeled)
-        self._numbers = [splits.numbers(images.paths) for images in sets]
+        self._splits, self._sets = splits, (splits.source, splits.labeled_target, splits.unlabeled)
         self._labels = {
             stream: images.labels
-            for stream, images in enumerate(sets)
+            for stream, images in enumerate(self._sets[:_UNLABELED])
             if images.labels is not None and len(images)
         }
+        self._operations = np.array(
+            [Operation[name.upper()] for name in augmentation.operations or ["identity"]]
+        )
+        self._samplers: list[Shuffled | Weighted] = [Shuffled(len(images)) for images in self._sets]
+        for name, values in weights.items():
+            if name not in SETS:
+                raise InputError(f"There is no set {name!r} to weight: choose from {', '.join(SETS)}.")
+            count = len(self._sets[SETS.index(name)])
+            if count or np.size(values):
+                self._samplers[SETS.index(name)] = Weighted(name, values, count)
 
     def rows(self, phase: str, view: str) -> int:
         """How many of this view a step has on this rank."""
-        if view == "labeled":
-            return self.share * len(self._labels)
-        return 0 if phase == "warmup" else self.share
+        return self.share * self._set_count(phase, view)
 
-    def plan(self, phase: str, step: int) -> Plan:
+    def plan(self, phase: str, step: int, views: Sequence[str] = PAPER_VIEWS) -> Plan:
+        """A view's draws do not depend on which others are asked for."""
         stage = PHASES.index(phase)
         picked = {stream: self._pick(stage, stream, step) for stream in self._labels}
         unlabeled = self._pick(stage, _UNLABELED, step) if phase == "adapt" else np.empty(0, np.int64)
-
-        # Drawn for the whole batch, so that a row's draws do not depend on the number of ranks.
-        generator = np.random.default_rng([self.seed, stage, _AUGMENTATION, step])
-        slack = resize_side(self.image_size) - self.image_size
-        crops = generator.integers([2, slack + 1, slack + 1], size=(4, self.batch_size, 3))[:, self._rows]
-        per_view = (self.batch_size, OPERATIONS_PER_VIEW)
-        kept = slice(self._rows.start, self._rows.start + len(unlabeled))
-        operations = generator.integers(len(Operation), size=per_view)[kept]
-        strengths = generator.random(per_view)[kept]
+        crops, distortions = self._augmentations(phase, step, views)
         return Plan(
-            labeled=np.concatenate([self._numbers[stream][rows] for stream, rows in picked.items()]),
+            labeled=np.concatenate([self._numbers(stream, rows) for stream, rows in picked.items()]),
             labels=np.concatenate([self._labels[stream][rows] for stream, rows in picked.items()]),
-            unlabeled=self._numbers[_UNLABELED][unlabeled],
-            crops={
-                "labeled": np.concatenate(crops[: len(picked)]),
-                "weak": crops[2, : len(unlabeled)],
-                "strong": crops[3, : len(unlabeled)],
-            },
-            operations=operations,
-            magnitudes=_LOWEST[operations] + strengths * (_HIGHEST - _LOWEST)[operations],
-            cutouts=generator.random((self.batch_size, 3))[kept] * (MAX_CUTOUT, 1, 1),
+            unlabeled=self._numbers(_UNLABELED, unlabeled),
+            labeled_indices=np.concatenate(
+                [
+                    rows + (0 if stream == _SOURCE else len(self._splits.source))
+                    for stream, rows in picked.items()
+                ]
+            ),
+            unlabeled_indices=unlabeled,
+            crops=crops,
+            distortions=distortions,
+            draws=self._uniform(phase, step),
         )
 
+    def _set_count(self, phase: str, view: str) -> int:
+        return len(self._labels) if is_labeled(view) else int(phase == "adapt")
+
     def _pick(self, stage: int, stream: int, step: int) -> np.ndarray:
-        """Rows of one set, without replacement; a set smaller than the batch is repeated to fill it."""
-        count = len(self._numbers[stream])
-        epoch, batch = divmod(step, max(count // self.batch_size, 1))
-        order = _shuffled(count, (self.seed, stage, stream, epoch))
-        return order[(batch * self.batch_size + np.arange(self._rows.start, self._rows.stop)) % count]
+        return self._samplers[stream].rows((self.seed, stage, stream), step, self.batch_size)[self._rows]
 
+    def _numbers(self, stream: int, rows: np.ndarray) -> np.ndarray:
+        paths = self._sets[stream].paths
+        return self._splits.numbers(paths[row] for row in rows.tolist())
 
-@lru_cache(maxsize=8)
-def _shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(count)
+    def _generator(self, phase: str, stream: int, step: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, PHASES.index(phase), stream, step])
+
+    def _uniform(self, phase: str, step: int) -> np.ndarray:
+        if not self.draws:
+            return np.empty((self.share, 0))
+        cells = self._generator(phase, _DRAWS, step).integers(_DRAW_CELLS, size=(self.batch_size, self.draws))
+        return (cells[self._rows] + 0.5) / _DRAW_CELLS
+
+    def _augmentations(
+        self, phase: str, step: int, views: Sequence[str]
+    ) -> tuple[dict[str, np.ndarray], dict[str, Distortions]]:
+        shared = self._generator(phase, _PAPER_VIEWS, step)
+        paper_crops = dict(zip(PAPER_VIEWS, np.split(self._crops(shared, 4), [2, 3]), strict=True))
+        crops, distortions = {}, {}
+        for view in views:
+            sets, most_sets = self._set_count(phase, view), 2 if is_labeled(view) else 1
+            if view in PAPER_VIEWS:
+                generator, drawn = shared, paper_crops[view]
+            else:
+                generator = self._generator(phase, _FIRST_VIEW + ALL_VIEWS.index(view), step)
+                drawn = self._crops(generator, most_sets, is_plain(view))
+            crops[view] = self._own_rows(drawn[:sets])
+            if is_strong(view):
+                parts = self._distortions(generator, most_sets)
+                distortions[view] = Distortions(*(self._own_rows(part[:sets]) for part in parts))
+        return crops, distortions
+
+    def _own_rows(self, drawn: np.ndarray) -> np.ndarray:
+        """From (sets, whole batch, fields) to this rank's rows, one set after another."""
+        return drawn[:, self._rows].reshape(-1, drawn.shape[-1])
+
+    def _crops(self, generator: np.random.Generator, sets: int, plain: bool = False) -> np.ndarray:
+        side = resize_side(self.image_size)
+        places = side - self.image_size + 1
+        # Drawn even when switched off, so that one setting does not change what another draws.
+        crops = generator.integers([2, places, places], size=(sets, self.batch_size, 3))
+        if plain or not self.augmentation.flip:
+            crops[..., 0] = 0
+        if plain or not self.augmentation.crop:
+            crops[..., 1:] = centre_offset(side, self.image_size)
+        return crops
+
+    def _distortions(self, generator: np.random.Generator, sets: int) -> Distortions:
+        shape = (sets, self.batch_size, OPERATIONS_PER_VIEW)
+        operations = self._operations[generator.integers(len(self._operations), size=shape)]
+        magnitudes = _LOWEST[operations] + generator.random(shape) * (_HIGHEST - _LOWEST)[operations]
+        cutouts = generator.random((sets, self.batch_size, 3)) * (self.augmentation.cutout, 1, 1)
+        return Distortions(operations, magnitudes, cutouts)

@@ -2,46 +2,27 @@
 
 import difflib
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import Field, replace
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
 
 import pydantic
-import yaml
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, walk
-from fastecb.engine.storage import check_format
+from fastecb.engine.config import Config, MethodChoice, walk, with_values
+from fastecb.engine.config_yaml import check_count, read_value, read_yaml
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.migrations import upgraded
 
 PRESETS = Path(str(resources.files("fastecb.configs")))
-LARGEST_FILE = 2**20
 SETTINGS = {name: declared for name, declared, _ in walk(Config())}
-_TEXT = {name for name, declared in SETTINGS.items() if declared.type in (str, str | None)}
+_TEXT = {name for name, declared in SETTINGS.items() if declared.type in (str, str | None, str | list[str])}
 _TABLES = tuple(name for name, _, default in walk(Config()) if isinstance(default, dict))
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `1e-4` as text, `032` as 26 and the last of two equal keys. People mean none of that."""
-
-    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        is_plain = re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value)
-        return self.construct_yaml_int(node) if is_plain else node.value
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [str(name.value) for name, _ in node.value]
-        for index, (name, _) in enumerate(node.value):
-            if names[index] in names[:index]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"`{name.value}` is given twice", problem_mark=name.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
 
 
 def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
@@ -52,19 +33,6 @@ def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
     if str(name) in known:
         return known[str(name)]
     raise InputError(f"{name} is neither a file nor a preset. The presets are {', '.join(known)}.")
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > LARGEST_FILE:
-        raise InputError(f"{path} is larger than {LARGEST_FILE // 2**20} MiB, the limit for a config")
-    try:
-        with path.open("rb") as file:
-            content = yaml.load(file, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path} must hold `key: value` lines")
-    return content or {}
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -82,37 +50,40 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for override in overrides:
         name, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise InputError(
                 f"Cannot read {override!r}: an override is key=value, such as schedule.batch_size=16"
             )
-        try:
-            # A path or a domain stays as typed, even if YAML would read `007` or `no` as something else.
-            parsed[name] = text if name in _TEXT and text != "null" else yaml.load(text, _Loader)
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise InputError(f"Cannot read the value in {override!r}: {error}") from error
+        if name == "data.source" and text[:1] + text[-1:] == "[]":
+            parsed[name] = [part.strip().strip("'\"") for part in text[1:-1].split(",")]
+            continue
+        # A path or a domain stays as typed, even if YAML would read `007` or `no` as something else.
+        parsed[name] = text if name in _TEXT and text != "null" else read_value(text, override)
     return parsed
 
 
-def _nearest(name: str) -> str:
-    same_leaf = [known for known in SETTINGS if known.rpartition(".")[2] == name.rpartition(".")[2]]
-    return difflib.get_close_matches(name, same_leaf or [*SETTINGS, *_SECTIONS], 1, 0)[0]
+def _nearest(name: str, known: Collection[str] = SETTINGS) -> str:
+    same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    return difflib.get_close_matches(name, same_leaf or [*known, *_SECTIONS], 1, 0)[0]
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name not in SETTINGS:
-        raise InputError(f"Unknown key `{name}`. Did you mean `{_nearest(name)}`?")
-    declared = SETTINGS[name]
-    low, high = declared.metadata["low"], declared.metadata["high"]
-    if isinstance(value, bool) and (low is not None or name == "runtime.zero_stage"):
+def _checked(name: str, value: Any, known: Mapping[str, Field[Any]] = SETTINGS) -> Any:
+    if name not in known:
+        raise InputError(f"Unknown key `{name}`. Did you mean `{_nearest(name, known)}`?")
+    declared = known[name]
+    low, high = declared.metadata.get("low"), declared.metadata.get("high")
+    is_number = low is not None or declared.type in (int, float) or name == "runtime.zero_stage"
+    if isinstance(value, bool) and is_number:
         raise InputError(f"{name} must be a number, not {value}")
+    if declared.type in (int, int | None) or (name == "data.shots" and value != "all"):
+        check_count(name, value)
+    if name == "data.source" and isinstance(value, list | tuple):
+        value = [_as_text(domain) for domain in value] if len(value) != 1 else value[0]
     try:
-        value = pydantic.TypeAdapter(cast(Any, declared.type)).validate_python(
-            str(value) if isinstance(value, Path) else value
-        )
+        value = _validator(declared).validate_python(_as_text(value))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         advice = ": put it in quotes" if first["type"] == "string_type" and value is not None else ""
@@ -120,7 +91,7 @@ def _checked(name: str, value: Any) -> Any:
         raise InputError(f"{name} is {shown}. {first['msg']}{advice}") from error
     if (
         low is not None
-        and value is not None
+        and value not in (None, "all")
         and not (low <= value <= (high or math.inf) and math.isfinite(value))
     ):
         allowed = f"from {low} to {high}" if high else f"finite and at least {low}"
@@ -128,31 +99,83 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def build_config(*layers: Mapping[str, Any]) -> Config:
-    """Each layer, nested or with dotted names, overrides those before it."""
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+@cache
+def _validator(declared: Field[Any]) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cast(Any, declared.type))
+
+
+def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for layer in layers:
         for name, value in flatten(layer):
             table, _, entry = name.rpartition(".")
             flat |= {table: (flat.get(table) or {}) | {entry: value}} if table in _TABLES else {name: value}
-    nested: dict[str, Any] = {}
-    for name, value in flat.items():
-        section, _, leaf = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[leaf] = _checked(name, value)
-    config = pydantic.TypeAdapter(Config).validate_python(nested)
+    return flat
+
+
+def _without_method(flat: Mapping[str, Any]) -> Config:
+    values = {name: _checked(name, value) for name, value in flat.items() if not name.startswith("method.")}
+    config = with_values(Config(), values)
     for name in ("root", "source", "target"):
         if not getattr(config.data, name):
             raise InputError(f"data.{name} is not set. {SETTINGS[f'data.{name}'].metadata['doc']}.")
     return config
 
 
-def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`name` is a file or a preset. The output defaults to `runs/<its stem>`."""
-    path = find_config(name)
+def _method(flat: Mapping[str, Any], other_methods: Iterable[str]) -> MethodChoice:
+    from fastecb.engine.methods import registry  # which loads the models, as reading a stored run must not
+
+    chosen = _checked("method.name", flat.get("method.name", MethodChoice.name))
+    known = dict(SETTINGS)
+    for method in (*registry.METHODS, *other_methods, chosen):
+        known |= {f"method.{name}": declared for name, declared in registry.declared_settings(method).items()}
+    given = {
+        name.removeprefix("method."): _checked(name, value, known)
+        for name, value in flat.items()
+        if name.startswith("method.")
+    }
+    return registry.choose(chosen, given)
+
+
+def build_config(*layers: Mapping[str, Any], other_methods: Iterable[str] = ()) -> Config:
+    """Each layer, nested or with dotted names, overrides those before it.
+
+    The keys of another method, built in or among `other_methods`, are checked and then left out.
+    """
+    flat = _merged(layers)
+    return replace(_without_method(flat), method=_method(flat, other_methods))
+
+
+def override_stored(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """For using a stored run, whose method is neither changed nor imported."""
+    return replace(_without_method(_merged([config.to_dict(), overrides])), method=config.method)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config file's settings. A run's own config.yaml is brought up to the present format."""
     settings = read_yaml(path)
-    if "format" in settings:  # a run's own config.yaml
-        check_format(settings.pop("format"), path)
-    config = build_config({"output": f"runs/{path.stem}"}, settings, overrides or {})
+    counts = Counter(name for name, _ in flatten(settings))  # as a dotted name, and within its section
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise InputError(f"{path}: `{twice[0]}` is given twice")
+    return upgraded("config", settings, path) if "format" in settings else settings
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """`source` is the settings, or a file or preset, whose output defaults to `runs/<its stem>`."""
+    layers: list[Mapping[str, Any]]
+    if isinstance(source, Mapping):
+        layers = [source]
+    else:
+        path = find_config(source)
+        layers = [{"output": f"runs/{path.stem}"}, read_settings(path)]
+        # A run's own config means that run, wherever its folder has been moved.
+        if path.name == "config.yaml" and "format" in read_yaml(path) and RunFolder(path.parent).has_work():
+            layers.append({"output": str(path.parent)})
+    config = build_config(*layers, overrides or {})
     if not config.output:
         raise InputError("output is empty: name the run folder")
     return config

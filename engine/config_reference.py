@@ -6,7 +6,8 @@ import typing
 from dataclasses import Field
 from typing import Any, Literal
 
-from fastecb.engine.config import Config, walk
+from fastecb.engine.config import Config, MethodConfig, walk
+from fastecb.engine.methods import METHODS
 
 COMMAND = "python -m fastecb.engine.config_reference > docs/configuration.md"
 INTRODUCTION = f"""# Configuration
@@ -31,11 +32,17 @@ unchanged, and runs can share a warm-up if they agree on those that shape it. Th
 
 This page is made from `engine/config.py` by `{COMMAND}`.
 """
+METHODS_INTRODUCTION = """## Each method's keys
+
+They shape the adaptation. A run takes only its own method's keys, and leaves out those of the other built-in
+methods. "Yours" is [a method of your own](methods.md#adding-a-method) that declares no settings."""
 _TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping"}
 _PHASE_NAMES = {"warmup": "warm-up", "adapt": "adaptation", None: ""}
 
 
 def _literal(value: object) -> str:
+    if isinstance(value, list):
+        return "all"
     return f"`{value if isinstance(value, str) else json.dumps(value)}`" if value != "" else ""
 
 
@@ -45,6 +52,8 @@ def _kinds(kind: Any) -> list[str]:
         return [_literal(choice) for choice in typing.get_args(kind)]
     if origin in (typing.Union, types.UnionType):
         return [name for part in typing.get_args(kind) if part is not types.NoneType for name in _kinds(part)]
+    if origin is list:
+        return [f"a list of {', '.join(_kinds(typing.get_args(kind)[0]))}"]
     return [_TYPE_NAMES[origin or kind]]
 
 
@@ -54,6 +63,12 @@ def _allowed(declared: Field[Any]) -> str:
     return ", ".join(_kinds(declared.type)) + limits
 
 
+def _row(name: str, declared: Field[Any], default: Any, remark: str) -> str:
+    return (
+        f"| `{name}` | {_literal(default)} | {_allowed(declared)} | {remark} | {declared.metadata['doc']} |"
+    )
+
+
 def reference() -> str:
     lines, section = [INTRODUCTION.rstrip()], None
     for name, declared, default in walk(Config()):
@@ -61,8 +76,17 @@ def reference() -> str:
             section = own
             lines += ["", f"## {f'`{own}`' if own else 'The run'}", ""]
             lines += ["| Key | Default | Values | Shapes | Meaning |", "|---|---|---|---|---|"]
-        shapes, meaning = _PHASE_NAMES[declared.metadata["shapes"]], declared.metadata["doc"]
-        lines.append(f"| `{name}` | {_literal(default)} | {_allowed(declared)} | {shapes} | {meaning} |")
+        lines.append(_row(name, declared, default, _PHASE_NAMES[declared.metadata["shapes"]]))
+    lines += [
+        "",
+        METHODS_INTRODUCTION,
+        "",
+        "| Key | Default | Values | Method | Meaning |",
+        "|---|---|---|---|---|",
+    ]
+    owners = {f"`{name}`": method.Settings for name, method in METHODS.items()} | {"yours": MethodConfig}
+    for owner, settings in owners.items():
+        lines += (_row(*setting, owner) for setting in walk(settings(), "method."))
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,7 @@
 """The one door through which every Triton kernel is started."""
 
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,8 +18,20 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
+class CompileError(RuntimeError):
+    """Triton could not compile a kernel, build its launcher or driver module, or load it on this card."""
+
+
+# Triton raises any type from these, assertions and a C compiler's exit included, so the place tells.
+_COMPILER_MODULES = ("triton.compiler", "triton.runtime.build", "triton.runtime.driver", "triton.knobs")
+
 _recordings: list[list[Launch]] = []
 _enabled = True
+_plain = False
+
+# Starting a known binary directly uses Triton's private interfaces, so any other version is asked each time.
+_TESTED_TRITON = ("3.8.",)
+_direct = triton.__version__.startswith(_TESTED_TRITON)
 
 # What Triton chose for each kind of call: the binary, and the arguments that follow the positional ones.
 _binaries: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
@@ -27,13 +40,24 @@ _MAX_BINARIES = 4096
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
     """CPU tensors take the plain references, unless Triton's interpreter is on."""
-    return _enabled and (not tensor.is_cpu or os.environ.get("TRITON_INTERPRET") == "1")
+    return _enabled and not _plain and (not tensor.is_cpu or os.environ.get("TRITON_INTERPRET") == "1")
 
 
 def disable_kernels() -> None:
     """From now on every tensor takes the plain references: for a machine where Triton cannot compile."""
     global _enabled
     _enabled = False
+
+
+@contextmanager
+def plain_references() -> Iterator[None]:
+    """Inside the block every tensor takes the plain references, on every thread: autograd has its own."""
+    global _plain
+    before, _plain = _plain, True
+    try:
+        yield
+    finally:
+        _plain = before
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -52,24 +76,47 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     first = args[0]
     if first.is_cuda and not torch.compiler.is_compiling():
         device = first.get_device()
-        if device == torch._C._cuda_getDevice():
+        if device == torch.cuda.current_device():
             _run_on_gpu(kernel, grid, args, options, device)
         else:
             with torch.cuda.device(device):
                 _run_on_gpu(kernel, grid, args, options, device)
     elif not first.is_meta:
-        kernel[grid](*args, **options)
+        _ask_triton(kernel, grid, args, options)
 
 
-def current_stream(device: int) -> int:
-    """The handle of the current CUDA stream, at a tenth of the cost of `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(device)
+def _ask_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Triton's public way to launch, which compiles at the first call of a kind. Returns the binary."""
+    try:
+        return kernel[grid](*args, **options)
+    except Exception as error:
+        if not _is_the_compilers(error):
+            raise
+        raise CompileError(f"Triton cannot compile {kernel.fn.__name__}: {_first_cause(error)}") from error
+
+
+def _is_the_compilers(error: Exception) -> bool:
+    if isinstance(error, MemoryError) or "out of memory" in str(error):
+        return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(_COMPILER_MODULES) for module in modules)
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    # A CompilationError prints the kernel's source before its message.
+    message = getattr(error, "error_message", None) or error
+    return " ".join(f"{type(error).__name__}: {message}".split())
 
 
 def _run_on_gpu(
     kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], device: int
 ) -> None:
     """Triton takes longer to pick a binary than a small kernel takes to run, so ask it only once."""
+    if not _direct:
+        _ask_triton(kernel, grid, args, options)
+        return
     traits: list[Any] = [kernel.fn, *options.items()]
     values = []
     for arg in args:
@@ -86,11 +133,11 @@ def _run_on_gpu(
     key = tuple(traits)
     known = _binaries.get(key)
     if known is None:
-        _remember(key, kernel, kernel[grid](*args, **options), args, options)
+        _remember(key, kernel, _ask_triton(kernel, grid, args, options), args, options)
         return
     binary, constants = known
     x, y, z = (*grid, 1, 1)[:3]
-    stream = current_stream(device)
+    stream = triton.runtime.driver.active.get_current_stream(device)
     binary.run(
         x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *values, *constants
     )

@@ -1,6 +1,8 @@
 import importlib
 import os
 import pkgutil
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,15 @@ if not HAS_GPU:
 # Tests run side by side and their nets are tiny: more threads only contend.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail rather than skip every GPU test")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("PyTorch sees no GPU. `make test-gpu RUNNER=...` runs under an emulator.")
 
 
 def pytest_runtest_setup(item):
@@ -76,10 +87,29 @@ def toy_images(tmp_path_factory):
     return root
 
 
+def unvalidated_config(*layers):
+    """What `build_config` gives for valid settings by dotted name, where there is no pydantic."""
+    from fastecb.engine.config import Config, with_values
+    from fastecb.engine.methods import registry
+
+    values = {}
+    for name, value in (item for layer in layers for item in layer.items()):
+        table, _, entry = name.rpartition(".")
+        if "." in table:
+            values[table] = values.get(table, {}) | {entry: value}
+        else:
+            values[name] = str(value) if isinstance(value, Path) else value
+    config = with_values(Config(), values)
+    return replace(config, method=registry.choose(config.method.name, config.method.settings))
+
+
 @pytest.fixture
 def toy_config(toy_images, tmp_path):
     """Makes the toy run's config from overrides by dotted name; its output is `tmp_path / output`."""
-    from fastecb.engine.config_loading import build_config
+    if find_spec("pydantic"):
+        from fastecb.engine.config_loading import build_config
+    else:  # as `make gpu-check` allows
+        build_config = unvalidated_config
 
     def make(overrides=None, output="run"):
         cache = toy_images.parent / "cache"

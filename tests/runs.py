@@ -5,8 +5,8 @@ import signal
 
 import torch
 
-from fastecb.engine.observer import Observer
-from fastecb.engine.run_folder import RunFolder
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.folder import RunFolder
 
 
 def final_state(config):

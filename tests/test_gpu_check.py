@@ -1,35 +1,133 @@
 """The GPU check stays ready to run, and the docs show what it wrote."""
 
 import json
+import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 
-from benchmarks import tables
+from benchmarks import precision, tables
 from benchmarks.gpu_check import CHECKS, TIMED
-from tests import toy
+from benchmarks.skip_uninstalled import REQUIRED
+from benchmarks.workload import Workload
+from fastecb.engine.bench import ladder
+from fastecb.engine.training.distributed import World, choose_device
+from fastecb.engine.training.learner import Learner
+from tests import bare_environment, toy
+from tests.conftest import unvalidated_config
+
+TOY = Workload(toy=True)
 
 
-def test_the_rehearsal_runs_every_part(tmp_path):
-    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}"]
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    python = bare_environment.create(tmp_path_factory.mktemp("bare"), REQUIRED)
+    assert subprocess.run([python, "-c", "import pydantic"], capture_output=True).returncode
+    return python
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--rehearse", pytest.param("--toy", marks=pytest.mark.gpu)])
+def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tmp_path):
+    command = ["make", "gpu-check", f"PYTHON={bare_python}", f"ARGS={flag} --out {tmp_path}"]
     process = subprocess.run(
         command, cwd=toy.REPOSITORY, env=toy.environment(), capture_output=True, text=True
     )
-    assert process.returncode == 0, process.stdout + process.stderr
+    print(process.stdout)
+    assert process.returncode == 0, process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
     assert {part for part, status in report["parts"].items() if status["passed"]} == {*CHECKS, *TIMED}
-    assert {"authors", "autocast_compile", "fastecb"} <= set(report["adapt_step_ms"]) & set(
-        report["warmup_step_ms"]
-    )
+    assert set(ladder.GPU_LADDER) <= set(report["adapt_step_ms"]) & set(report["warmup_step_ms"])
+    assert "pydantic" in report["tests"]["skipped_for_want_of"]
+    assert ("passed" in report["tests"]["summary"]) == (flag == "--toy")
 
 
+def test_the_docs_name_the_packages_that_the_check_is_tested_with():
+    page = " ".join((toy.REPOSITORY / "docs" / "benchmarks.md").read_text().split())
+    assert re.split(", | and ", re.search(r"It needs (.*?)\. ", page)[1]) == list(REQUIRED)
+
+
+def test_only_the_want_of_an_undocumented_package_skips_a_test(tmp_path):
+    child = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import absent_c'], check=True)"
+    files = {
+        "test_at_import.py": "import absent_a",
+        "test_in_a_test.py": "def test_it(): import absent_b",
+        "test_in_a_child.py": f"def test_it(): {child}",
+        "folder/conftest.py": "import absent_d",
+        "folder/test_beside_it.py": "def test_it(): pass",
+        "test_our_module.py": "def test_it(): import benchmarks.absent",
+        "test_required.py": "def test_it(): raise ImportError(\"No module named 'timm'\")",
+        "test_wrong.py": "def test_it(): assert False",
+    }
+    (tmp_path / "folder").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "pytest", "-ra", "-p", "benchmarks.skip_uninstalled", tmp_path]
+    environment = toy.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    output = subprocess.run(
+        command, cwd=toy.REPOSITORY, env=environment, capture_output=True, text=True
+    ).stdout
+    assert "3 failed, 4 skipped" in output
+    assert set(re.findall(r"not installed: absent_(\w)", output)) == set("abcd")
+
+
+@pytest.mark.parametrize(
+    "overrides", [{}, {"method.name": "mme", "model.cnn_kwargs.num_classes": 5, "output": toy.REPOSITORY}]
+)
+def test_the_toy_config_is_the_same_without_pydantic(overrides):
+    from fastecb.engine.config_loading import build_config
+
+    layers = toy.SETTINGS, {"data.root": "images"}, overrides
+    assert unvalidated_config(*layers) == build_config(*layers)
+
+
+@pytest.mark.gpu
+def test_the_ladder_keeps_one_rung_on_the_gpu_at_a_time(monkeypatch):
+    built, alive, make = [], [], Workload.modules
+
+    def modules(workload):
+        alive.append(sum(weight() is not None for weight in built))
+        made = make(workload)
+        built.append(weakref.ref(made["cnn"]))
+        return made
+
+    monkeypatch.setattr(Workload, "modules", modules)
+    ladder._measure_phase(("fastecb", "authors", "engine"), TOY, World(choose_device("cuda")), "warmup")
+    assert alive == [0] * 3
+
+
+def check_precision(batches=3):
+    return precision.compare(TOY, World(choose_device("auto")), "warmup", batches)
+
+
+@pytest.mark.gpu
+def test_rounding_alone_stays_well_inside_the_precision_limits():
+    assert max(found["error"] / found["limit"] for found in check_precision(9).values()) < 0.75
+
+
+@pytest.mark.parametrize(("module", "factor"), [("vit", 1.05), ("cnn", 1.25), ("cnn_head", 1.1)])
+def test_the_precision_check_sees_a_gradient_that_is_slightly_off(module, factor, monkeypatch):
+    build = Learner.__init__
+
+    def build_wrong(learner, config, modules, world):
+        build(learner, config, modules, world)
+        for parameter in modules[module].parameters():
+            parameter.register_hook(lambda gradient: gradient * factor)
+
+    monkeypatch.setattr(Learner, "__init__", build_wrong)
+    with pytest.raises(AssertionError, match=f"rounding explains: {{'{module}"):
+        check_precision()
+
+
+@pytest.mark.slow
 def test_the_training_core_needs_no_library_of_the_edge():
     blocked = dict.fromkeys(["pydantic", "typer", "rich", "deepspeed", "nvidia.dali"])
-    program = f"import sys; sys.modules.update({blocked}); import fastecb.engine.run"
+    program = f"import sys; sys.modules.update({blocked}); import fastecb.engine.training.run"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
-def test_the_docs_tables_are_those_of_the_result_files(page):
-    assert page.read_text(encoding="utf-8") == tables.rewritten(page), "run `python -m benchmarks.tables`"
+def test_the_docs_tables_are_those_of_the_result_files():
+    stale = [page.name for page in tables.PAGES if page.read_text(encoding="utf-8") != tables.rewritten(page)]
+    assert not stale, "run `python -m benchmarks.tables`"

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from benchmarks.authors import LiteralTrainer
-from fastecb.engine.distributed import World
+from fastecb.engine.bench.authors import LiteralTrainer
+from fastecb.engine.training.distributed import World
 from fastecb.kernels.launch import record_launches
 from tests.traces import FOLDER, TRACES, Trace
 
 CPU = World(torch.device("cpu"))
 every_trace = pytest.mark.parametrize("path", TRACES, ids=lambda path: path.stem)
+slow_in_the_interpreter = (lambda test: test) if torch.cuda.is_available() else pytest.mark.slow
 
 
 def world_on(device):
@@ -29,6 +30,7 @@ def test_with_the_reference_losses(path, lean, monkeypatch):
     assert not launches
 
 
+@slow_in_the_interpreter
 @every_trace
 def test_through_the_triton_losses_and_optimiser(path, kernel_device):
     with record_launches() as launches:
@@ -36,12 +38,14 @@ def test_through_the_triton_losses_and_optimiser(path, kernel_device):
     assert any("network" not in launch.kernel.fn.__module__ for launch in launches)
 
 
+@slow_in_the_interpreter
 @every_trace
 def test_through_the_fused_encoders(path, kernel_device, monkeypatch):
     """On a GPU this is the default path: fused, on several streams, in one graph."""
     if kernel_device.type == "cpu":  # the interpreter's time goes by the number of programs
         monkeypatch.setattr("fastecb.kernels.network.tiling.TILE_ELEMENTS", 2**15)
         monkeypatch.setattr("fastecb.kernels.network.stem_conv.BLOCK_SQUARES", 2**12)
+        monkeypatch.setattr("fastecb.kernels.network.channel_tiling.TILE_BYTES_PER_WARP", 2**14)
     _, stepper = Trace.open(path).replay(world_on(kernel_device), fusion="triton")
     assert stepper.captured == (kernel_device.type == "cuda")
 

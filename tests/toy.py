@@ -16,6 +16,7 @@ SETTINGS = {
     "data.shots": 2,
     "data.image_size": 32,
     "data.workers": 0,
+    "runtime.tune": False,
     "model.vit": "vit_tiny_patch16_224",
     "model.vit_kwargs": {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 12},
     "model.cnn": "resnet18",
@@ -30,6 +31,16 @@ SETTINGS = {
     "schedule.log_every": 1,
     "runtime.device": "cpu",
     "runtime.precision": "fp32",
+}
+# With settings under which each does something within a few steps.
+OUTSIDE_METHODS = {
+    "mean_teacher": {
+        "method.name": f"{REPOSITORY}/examples/mean_teacher.py:MeanTeacher",
+        "method.decay": 0.5,
+        "method.ramp_steps": 2,
+    },
+    "flexmatch": {"method.name": f"{REPOSITORY}/examples/flexmatch.py:FlexMatch", "method.threshold": 0.5},
+    "pairs": {"method.name": f"{REPOSITORY}/tests/engine/methods/outside.py:Pairs"},
 }
 
 

@@ -13,10 +13,12 @@ from torch import nn
 
 from benchmarks.workload import refuse_fallback
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import Config, MethodConfig, RuntimeConfig
-from fastecb.engine.learner import Learner, within
-from fastecb.engine.models import Head
-from fastecb.engine.stepper import Stepper
+from fastecb.engine.config import Config, RuntimeConfig
+from fastecb.engine.methods.registry import choose
+from fastecb.engine.models.heads import Head
+from fastecb.engine.runs.storage import within
+from fastecb.engine.training.learner import Learner
+from fastecb.engine.training.stepper import Stepper
 
 FOLDER = Path(os.environ.get("FASTECB_TRACES", Path(__file__).parent / "trace_files"))
 TRACES = sorted(FOLDER.glob("*.safetensors"))
@@ -39,7 +41,7 @@ class Trace:
             return cls(json.loads(file.metadata()["setup"]), load_file(path))
 
     def config(self, **runtime):
-        method = MethodConfig(tau_vit=self.setup["tau_vit"], tau_cnn=self.setup["tau_cnn"])
+        method = choose("ecb", self.setup)
         return Config(method=method, runtime=RuntimeConfig(**{"precision": "fp64"} | runtime))
 
     def modules(self):
@@ -70,9 +72,8 @@ class Trace:
         stepper = Stepper(learner, self.setup["phase"], fixed, warn=refuse_fallback)
         losses, kept = [], []
         for step in range(self.setup["iterations"]):
-            for name, tensor in vars(self.batch(step, world)).items():
-                if tensor is not None:
-                    getattr(fixed, name).copy_(tensor)
+            for name, tensor in self.batch(step, world).tensors().items():
+                getattr(fixed, name).copy_(tensor)
             values = stepper(step) / world.size
             world.sum_(values)
             metrics = dict(zip(stepper.names, values.tolist(), strict=True))

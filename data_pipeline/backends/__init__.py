@@ -10,10 +10,10 @@ from fastecb.data_pipeline.backends.cache import CacheBackend
 from fastecb.data_pipeline.backends.feed import Feed
 from fastecb.data_pipeline.backends.pillow import PillowBackend
 from fastecb.data_pipeline.batch import ViewFormat
+from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.splits import Splits
-from fastecb.data_pipeline.store import Store, store_bytes
-from fastecb.data_pipeline.survey import check_images
+from fastecb.data_pipeline.images.store import Store, store_bytes
+from fastecb.data_pipeline.images.survey import check_images
 from fastecb.data_pipeline.workers import Track, no_progress
 
 __all__ = ["BACKENDS", "Backend", "Feed", "choose_backend", "has_dali", "open_backend"]

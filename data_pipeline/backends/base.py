@@ -1,18 +1,20 @@
 """What every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fastecb.data_pipeline.backends.feed import Feed, Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.images import centre_offset
-from fastecb.data_pipeline.plan import VIEWS, Plan, Planner
-from fastecb.data_pipeline.splits import ImageSet, Splits
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.data_pipeline.images.reading import centre_offset, open_image
+from fastecb.data_pipeline.plan import Plan, Planner
+from fastecb.data_pipeline.views import PAPER_VIEWS, check_views
 from fastecb.kernels.augment.crop import crop_views
 
 PREFETCHED_STEPS = 2
@@ -30,14 +32,16 @@ class Backend(ABC):
 
     @contextmanager
     def feed(
-        self, planner: Planner, phase: str, start: int, stop: int, views: tuple[str, ...] = VIEWS
+        self, planner: Planner, phase: str, start: int, stop: int, views: Sequence[str] = PAPER_VIEWS
     ) -> Iterator[Feed]:
-        """Steps `start` to `stop`. The labelled views always come; warm-up has no others."""
-        rows = {view: planner.rows(phase, view) for view in VIEWS if view in ("labeled", *views)}
-        rows = {view: count for view, count in rows.items() if count}
-        plans = (planner.plan(phase, step) for step in range(start, stop))
-        with closing(self._supplies(plans, rows)) as supplies:
-            yield Feed(self.view_format, rows, supplies, self._feed_squares(rows), self.edits_on_device)
+        """Steps `start` to `stop`. The view `labeled` always comes; warm-up has no unlabelled images."""
+        check_views(views)
+        rows = {view: count for view in ("labeled", *views) if (count := planner.rows(phase, view))}
+        squares = self._feed_squares(rows)
+        feed = Feed(self.view_format, planner, phase, rows, self._supplies, squares, self.edits_on_device)
+        with closing(feed):
+            feed.restart(planner, start, stop)
+            yield feed
 
     def evaluation(self, images: ImageSet, rows: range, batch_size: int) -> Iterator[Tensor]:
         """Centre crops of those rows, in order, each batch in a tensor of its own."""
@@ -48,6 +52,9 @@ class Backend(ABC):
             out = self.view_format.zeros(len(places))
             crop_views(squares, self._to_device(make_windows(places, (0, offset, offset))), self._levels, out)
             yield out
+
+    def _open(self, number: int) -> Image.Image:
+        return open_image(self.splits.paths[number], self.splits.bit_depth)
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.view_format.device, non_blocking=True)

@@ -9,10 +9,11 @@ from torch import Tensor
 from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.geometry import square_cutouts, square_edits
+from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.images.geometry import square_cutouts, square_edits
+from fastecb.data_pipeline.images.store import Store
 from fastecb.data_pipeline.plan import Plan
-from fastecb.data_pipeline.splits import Splits
-from fastecb.data_pipeline.store import Store
+from fastecb.data_pipeline.views import by_image, is_strong
 from fastecb.data_pipeline.workers import Track, no_progress, prefetch
 
 IMAGES_PER_UPLOAD = 256
@@ -43,27 +44,31 @@ class CacheBackend(Backend):
     def _feed_squares(self, rows: dict[str, int]) -> Tensor:
         if self.resident:
             return self._squares
-        return self._blank_squares(rows["labeled"] + rows.get("weak", rows.get("strong", 0)), self.store.side)
+        return self._blank_squares(sum(rows[views[0]] for views in by_image(rows)), self.store.side)
 
     def _supplies(self, plans: Iterator[Plan], rows: dict[str, int]) -> Generator[Supply, None, None]:
         workers = 0 if self.resident else self.workers
         return prefetch(partial(self._supply, views=tuple(rows)), plans, workers, 2 * PREFETCHED_STEPS)
 
     def _supply(self, plan: Plan, views: tuple[str, ...]) -> Supply:
-        labeled, unlabeled, paged = plan.labeled, plan.unlabeled, None
-        if not self.resident:
-            paged = [self.store.read(numbers) for numbers in (labeled, unlabeled)[: len(views)]]
-            labeled, unlabeled = np.arange(len(labeled)), len(labeled) + np.arange(len(unlabeled))
-        windows = {
-            "labeled": make_windows(labeled, plan.crops["labeled"]),
-            "weak": make_windows(unlabeled, plan.crops["weak"]),
-        }
-        if "strong" not in views:
-            return Supply(plan.labels, windows, paged)
-        sizes, side = self.store.sizes[plan.unlabeled], self.store.side
-        windows["strong"] = make_windows(np.arange(len(unlabeled)), plan.crops["strong"])
-        windows["strong"][:, 4:] = square_cutouts(plan, sizes, side)
-        return Supply(plan.labels, windows, paged, edited=(unlabeled, square_edits(plan, sizes, side)))
+        paged: list[np.ndarray] = []
+        edited: list[np.ndarray] = []
+        windows, edits = {}, []
+        for group in by_image(views):
+            numbers = places = plan.images(group[0])
+            if not self.resident:
+                places = sum(map(len, paged)) + np.arange(len(numbers))
+                paged.append(self.store.read(numbers))
+            for view in group:
+                windows[view] = make_windows(places, plan.crops[view])
+                if is_strong(view):
+                    # All strong views are edited together, and then cropped from the result.
+                    drawn, sizes = plan.distortions[view], self.store.sizes[numbers]
+                    windows[view][:, 0] = sum(map(len, edited)) + np.arange(len(numbers))
+                    windows[view][:, 4:] = square_cutouts(drawn, sizes, self.store.side)
+                    edited.append(places)
+                    edits.append(square_edits(drawn, sizes, self.store.side))
+        return Supply(plan, windows, paged or None, edited + edits)
 
     def _evaluation_squares(self, batches: list[np.ndarray]) -> Iterator[tuple[Tensor, np.ndarray]]:
         if self.resident:

@@ -1,9 +1,12 @@
 """Files streamed through DALI, decoded and augmented at full size on the GPU."""
 
 import io
+import re
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
-from itertools import tee
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice, tee
 from typing import Any
 
 import numpy as np
@@ -14,12 +17,17 @@ from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend
 from fastecb.data_pipeline.backends.dali_graph import squares_graph, strong_inputs
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
+from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images import open_image, resize_side
+from fastecb.data_pipeline.images.reading import resize_side
+from fastecb.data_pipeline.images.survey import Survey
 from fastecb.data_pipeline.plan import Plan
-from fastecb.data_pipeline.splits import Splits
-from fastecb.data_pipeline.survey import Survey
+from fastecb.data_pipeline.views import by_image, is_strong
 from fastecb.data_pipeline.workers import prefetch
+
+# Several batches are in flight at once, so larger images are shrunk before DALI sees them.
+MOST_DECODED_PIXELS = 16_000_000
+MOST_BITMAP_PIXELS = 4_000_000
 
 # A batch's image numbers, and what the graph reads after their files.
 Job = tuple[np.ndarray, list[np.ndarray]]
@@ -29,7 +37,7 @@ class _Runner:
     """A pipeline whose inputs can be replaced once it has run dry, as building one is slow."""
 
     def __init__(
-        self, batch_size: int, side: int, device: torch.device, workers: int, distorts: bool
+        self, batch_size: int, side: int, device: torch.device, workers: int, strong_views: int
     ) -> None:
         # A list shared with the source, which must not refer back to the runner and keep it alive.
         inputs: list[Iterator[Any]] = []
@@ -39,7 +47,7 @@ class _Runner:
             lambda: next(inputs[0]),
             side,
             on_gpu,
-            distorts,
+            strong_views,
             batch_size=batch_size,
             num_threads=max(workers, 1),
             device_id=torch.empty(0, device=device).get_device() if on_gpu else None,
@@ -49,13 +57,21 @@ class _Runner:
 
     def run(self, inputs: Iterator[Any]) -> Iterator[list[Tensor]]:
         self._inputs[:] = [inputs]
-        while True:
-            try:
-                outputs = self._pipeline.run()
-            except StopIteration:
-                self._pipeline.reset()
-                return
+        while (outputs := self._next()) is not None:
             yield [torch.from_dlpack(output.as_tensor()) for output in outputs]
+
+    def drain(self) -> None:
+        """Throw away the batches that an unfinished `run` left in the pipeline."""
+        self._inputs[:] = [iter(())]
+        while self._next() is not None:
+            pass
+
+    def _next(self) -> Any:
+        try:
+            return self._pipeline.run()
+        except StopIteration:
+            self._pipeline.reset()
+            return None
 
 
 class DaliBackend(Backend):
@@ -63,61 +79,93 @@ class DaliBackend(Backend):
 
     def __init__(self, splits: Splits, view_format: ViewFormat, workers: int, survey: Survey) -> None:
         super().__init__(splits, view_format, workers)
-        self._survey, self._side = survey, resize_side(view_format.image_size)
-        self._idle: dict[tuple[int, bool], _Runner] = {}
+        self._side = resize_side(view_format.image_size)
+        pixels = survey.sizes.prod(axis=1)
+        self._as_stored = survey.plain & (pixels <= MOST_DECODED_PIXELS)
+        self._reductions = np.where(self._as_stored, 1, np.ceil(np.sqrt(pixels / MOST_BITMAP_PIXELS))).astype(
+            int
+        )
+        self._sizes = -(-survey.sizes // self._reductions[:, None])
+        self._idle: dict[tuple[int, int], _Runner] = {}
 
     def _feed_squares(self, rows: dict[str, int]) -> Tensor:
-        unlabeled = 2 * rows["strong"] if "strong" in rows else rows.get("weak", 0)
-        return self._blank_squares(rows["labeled"] + unlabeled, self._side)
+        count = sum(rows[views[0]] * (1 + sum(map(is_strong, views))) for views in by_image(rows))
+        return self._blank_squares(count, self._side)
 
     def _supplies(self, plans: Iterator[Plan], rows: dict[str, int]) -> Generator[Supply, None, None]:
-        labeled, distorts = rows["labeled"], "strong" in rows
-        unlabeled = rows.get("strong", rows.get("weak", 0))
-        starts = {"labeled": 0, "weak": labeled, "strong": labeled + unlabeled}
+        groups = by_image(rows)
+        plans, *copies = tee(plans, 1 + len(groups))
+        places, streams, start = {}, [], 0
+        with ExitStack() as stack:
+            for views, planned in zip(groups, copies, strict=True):
+                count, strong = rows[views[0]], [view for view in views if is_strong(view)]
+                for view in views:
+                    output = 1 + strong.index(view) if view in strong else 0
+                    places[view] = start + output * count + np.arange(count)
+                start += count * (1 + len(strong))
+                jobs = map(partial(self._job, views), planned)
+                streams.append(stack.enter_context(closing(self._squares(jobs, count, len(strong)))))
+            for plan, *made in zip(plans, *streams, strict=True):
+                windows = {view: make_windows(places[view], plan.crops[view]) for view in rows}
+                yield Supply(plan, windows, torch.cat([squares for outputs in made for squares in outputs]))
 
-        def unlabeled_job(plan: Plan) -> Job:
-            sizes = self._survey.sizes[plan.unlabeled]
-            return plan.unlabeled, strong_inputs(plan, sizes) if distorts else []
-
-        plans, *copies = tee(plans, 3 if unlabeled else 2)
-        streams = [self._squares(((plan.labeled, []) for plan in copies[0]), labeled, distorts=False)]
-        if unlabeled:
-            streams.append(self._squares(map(unlabeled_job, copies[1]), unlabeled, distorts))
-        for plan, *made in zip(plans, *streams, strict=True):
-            windows = {
-                view: make_windows(starts[view] + np.arange(rows[view]), plan.crops[view]) for view in rows
-            }
-            yield Supply(
-                plan.labels, windows, torch.cat([squares for outputs in made for squares in outputs])
-            )
+    def _job(self, views: list[str], plan: Plan) -> Job:
+        numbers = plan.images(views[0])
+        strong = (plan.distortions[view] for view in views if is_strong(view))
+        return numbers, [part for drawn in strong for part in strong_inputs(drawn, self._sizes[numbers])]
 
     def _evaluation_squares(self, batches: list[np.ndarray]) -> Iterator[tuple[Tensor, np.ndarray]]:
         if batches:
-            for (squares,) in self._squares(
-                ((batch, []) for batch in batches), len(batches[0]), distorts=False
-            ):
+            for (squares,) in self._squares(((batch, []) for batch in batches), len(batches[0]), 0):
                 yield squares, np.arange(len(squares))
 
-    def _squares(self, jobs: Iterable[Job], batch_size: int, distorts: bool) -> Iterator[list[Tensor]]:
-        runner = self._idle.pop((batch_size, distorts), None) or _Runner(
-            batch_size, self._side, self.view_format.device, self.workers, distorts
+    def _squares(
+        self, jobs: Iterable[Job], batch_size: int, strong_views: int
+    ) -> Generator[list[Tensor], None, None]:
+        runner = self._idle.pop((batch_size, strong_views), None) or _Runner(
+            batch_size, self._side, self.view_format.device, self.workers, strong_views
         )
-        with closing(prefetch(self._read, jobs, self.workers, self.workers)) as inputs:
-            yield from runner.run(inputs)
-        self._idle[batch_size, distorts] = runner
+        jobs, read_ahead = tee(jobs)
+        numbers = (number for batch, _ in read_ahead for number in batch.tolist())
+        in_flight: deque[int] = deque(maxlen=(PREFETCHED_STEPS + 2) * batch_size)
 
-    def _read(self, job: Job) -> list[Any]:
-        numbers, draws = job
-        return [[np.frombuffer(self._encoded(number), np.uint8) for number in numbers.tolist()], *draws]
+        def inputs(job: Job) -> list[Any]:
+            batch, draws = job
+            in_flight.extend(batch.tolist())
+            return [list(islice(files, len(batch))), *draws]
 
-    def _encoded(self, number: int) -> bytes:
-        """A plain JPEG as it is. Pillow reads any other file, and hands it on uncompressed."""
-        path = self.splits.paths[number]
-        if self._survey.plain[number]:
+        with closing(prefetch(self._encoded, numbers, self.workers, PREFETCHED_STEPS * batch_size)) as files:
             try:
-                return path.read_bytes()
+                yield from runner.run(map(inputs, jobs))
+            except GeneratorExit:
+                runner.drain()
+            except RuntimeError as error:
+                if not re.search("memory|alloc", str(error), re.IGNORECASE):
+                    self._name_undecodable(in_flight)
+                raise
+        self._idle[batch_size, strong_views] = runner
+
+    def _name_undecodable(self, numbers: Iterable[int]) -> None:
+        """DALI's errors name no file, so try each of those that it was given alone."""
+        runner = _Runner(1, self._side, self.view_format.device, 1, 0)
+        for number in numbers:
+            try:
+                list(runner.run(iter([[[self._encoded(number)]]])))
+            except RuntimeError as error:
+                self._open(number)  # Pillow has the better words for a file that was damaged during the run.
+                raise InputError(
+                    f"{self.splits.paths[number]}: DALI cannot decode it. "
+                    "Save it again, or set data.backend=cache."
+                ) from error
+
+    def _encoded(self, number: int) -> np.ndarray:
+        """A plain JPEG as it is. Pillow reads any other file, and hands it on uncompressed."""
+        if self._as_stored[number]:
+            path = self.splits.paths[number]
+            try:
+                return np.frombuffer(path.read_bytes(), np.uint8)
             except OSError as error:
                 raise InputError(f"{path}: {error.strerror}") from error
         bitmap = io.BytesIO()
-        open_image(path).save(bitmap, "BMP")
-        return bitmap.getvalue()
+        self._open(number).reduce(int(self._reductions[number])).save(bitmap, "BMP")
+        return np.frombuffer(bitmap.getvalue(), np.uint8)

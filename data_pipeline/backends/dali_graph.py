@@ -10,26 +10,31 @@ import numpy as np
 from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.data_node import DataNode
 
-from fastecb.data_pipeline.geometry import affine_matrices, cutout_boxes, posterize_masks
-from fastecb.data_pipeline.plan import Plan
+from fastecb.data_pipeline.images.geometry import affine_matrices, cutout_boxes, posterize_masks
+from fastecb.data_pipeline.plan import Distortions
 from fastecb.kernels.augment.operations import CUTOUT_COLOUR, OPERATIONS_PER_VIEW, Operation
 
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 _PLANE = (0, 1)
+_INPUTS_PER_VIEW = 5
 
 
-def strong_inputs(plan: Plan, sizes: np.ndarray) -> list[np.ndarray]:
-    """What the graph reads after the files, when it distorts them."""
-    amounts = np.where(plan.operations == Operation.POSTERIZE.value, posterize_masks(plan), plan.magnitudes)
-    boxes = cutout_boxes(plan, sizes)
-    floats = (amounts, affine_matrices(plan, sizes), boxes[:, :2], boxes[:, 2:] - boxes[:, :2])
-    return [plan.operations.astype(np.int32), *(array.astype(np.float32, order="C") for array in floats)]
+def strong_inputs(drawn: Distortions, sizes: np.ndarray) -> list[np.ndarray]:
+    """What the graph reads after the files, for each strong view."""
+    amounts = np.where(
+        drawn.operations == Operation.POSTERIZE.value, posterize_masks(drawn), drawn.magnitudes
+    )
+    boxes = cutout_boxes(drawn, sizes)
+    floats = (amounts, affine_matrices(drawn, sizes), boxes[:, :2], boxes[:, 2:] - boxes[:, :2])
+    return [drawn.operations.astype(np.int32), *(array.astype(np.float32, order="C") for array in floats)]
 
 
 @pipeline_def(enable_conditionals=True)
-def squares_graph(source: Callable[[], Any], side: int, on_gpu: bool, distorts: bool) -> tuple[DataNode, ...]:
-    """Each file's plain square and, if it `distorts`, a second one from the same decoding."""
-    files, *draws = fn.external_source(source, num_outputs=6 if distorts else 1)
+def squares_graph(
+    source: Callable[[], Any], side: int, on_gpu: bool, strong_views: int
+) -> tuple[DataNode, ...]:
+    """Each file's undistorted square, then one for each strong view, all from one decoding."""
+    files, *draws = fn.external_source(source, num_outputs=1 + _INPUTS_PER_VIEW * strong_views)
     image = fn.decoders.image(
         files,
         device="mixed" if on_gpu else "cpu",
@@ -39,13 +44,16 @@ def squares_graph(source: Callable[[], Any], side: int, on_gpu: bool, distorts: 
         affine=False,  # Ranks would pin their threads to the same cores.
     )
     squares = [_resize(image, side)]
-    if distorts:
-        operations, amounts, matrices, corner, extent = draws
-        for turn in range(OPERATIONS_PER_VIEW):
-            image = _apply(image, operations[turn], amounts[turn], matrices[turn])
-        image = fn.erase(image, anchor=corner, shape=extent, axis_names="WH", fill_value=CUTOUT_COLOUR)
-        squares.append(_resize(image, side))
+    for start in range(0, len(draws), _INPUTS_PER_VIEW):
+        squares.append(_resize(_distort(image, draws[start : start + _INPUTS_PER_VIEW]), side))
     return tuple(squares)
+
+
+def _distort(image: DataNode, draws: list[DataNode]) -> DataNode:
+    operations, amounts, matrices, corner, extent = draws
+    for turn in range(OPERATIONS_PER_VIEW):
+        image = _apply(image, operations[turn], amounts[turn], matrices[turn])
+    return fn.erase(image, anchor=corner, shape=extent, axis_names="WH", fill_value=CUTOUT_COLOUR)
 
 
 def _resize(image: DataNode, side: int) -> DataNode:

@@ -1,67 +1,78 @@
-"""What a method is, and all that it may know."""
+"""What a method is: a step, and a declaration of all that the step needs."""
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import MethodConfig
-from fastecb.engine.encoder import Encoder
-from fastecb.engine.models import Head
-from fastecb.kernels import cross_entropy
+from fastecb.engine.config import MethodConfig, setting
+from fastecb.engine.methods.step import Pause, SetName, Sizes, Step
 
-First = TypeVar("First")
-Second = TypeVar("Second")
+__all__ = ["Batch", "Copy", "Method", "NoSettings", "Pause", "Sizes", "Step", "setting"]
 
 
-class Step(Protocol):
-    """A method's view of the engine, which hides devices, ranks, precision, graphs and logging."""
+@dataclass(frozen=True)
+class NoSettings:
+    pass
 
-    vit: Encoder
-    cnn: Encoder
-    vit_head: Head
-    cnn_head: Head
-    modules: nn.ModuleDict
-    # The share of the phase that is done, as a 0-d tensor: a Python number would be frozen in a graph.
-    progress: torch.Tensor
 
-    def update(self, name: str, loss: torch.Tensor, *modules: Encoder | nn.Module) -> None:
-        """One SGD step of `modules`, and no others, on `loss`, which must be a mean over rows."""
+class Copy(NamedTuple):
+    """A further branch, which begins adaptation with the weights that `of` has after the warm-up.
 
-    def record(self, name: str, value: torch.Tensor) -> None:
-        """Log the mean of `value`."""
+    It is frozen and in eval mode unless it `learns`. With a `decay` it is the moving average of `of`.
+    """
 
-    def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
-        """Run two parts of a step that share no module."""
+    of: Literal["cnn", "vit"] = "cnn"
+    learns: bool = False
+    decay: float | None = None
 
 
 class Method:
-    """Every method has the same warm-up, so runs of different methods can share one."""
+    """Every method follows the same warm-up, so runs of different methods can share one."""
 
-    # The views of the unlabelled images that `adapt` reads.
+    # A dataclass. Its fields are the method's keys, which it reads from `self.config`.
+    Settings: type[Any] = MethodConfig
+    # The views that `adapt` reads beside `labeled`.
     unlabeled_views: tuple[str, ...] = ("weak",)
+    labeled_views: tuple[str, ...] = ()
+    # Columns of `batch.draws`.
+    random_draws = 0
+    # The branch that is validated, selected and delivered.
+    deployed = "cnn"
+    # False for a step that must read values back, or whose shapes vary.
+    capturable = True
 
-    def __init__(self, config: MethodConfig) -> None:
+    def __init__(self, config: Any) -> None:
         self.config = config
 
-    @property
-    def vit_teaches(self) -> bool:
-        return False
-
-    def extra_modules(self, features: int, classes: int) -> dict[str, nn.Module]:
-        """Modules beyond the four, reached as `step.modules[name]`. They learn at the heads' rate."""
+    def extra_branches(self) -> dict[str, Copy]:
+        """Reached as `step.branches[name]`, beside "cnn" and "vit"."""
         return {}
 
-    def warmup(self, step: Step, batch: Batch) -> None:
-        def supervise(name: str, encoder: Encoder, head: Head) -> None:
-            step.update(name, cross_entropy(head(encoder(batch.labeled)), batch.labels), encoder, head)
+    def extra_modules(self, features: int, classes: int) -> dict[str, nn.Module]:
+        """Reached as `step.modules[name]`. They learn at the heads' rate."""
+        return {}
 
-        step.independently(
-            lambda: supervise("supervised_cnn", step.cnn, step.cnn_head),
-            lambda: supervise("supervised_vit", step.vit, step.vit_head),
-        )
+    def state(self, sizes: Sizes) -> dict[str, torch.Tensor]:
+        """Whatever else lasts from step to step, as adaptation begins. Reached as `step.state[name]`."""
+        return {}
+
+    def teachers(self) -> dict[str, float]:
+        """The threshold of "cnn" or "vit" if its confident labels teach, to log how often they are right."""
+        return {}
 
     def adapt(self, step: Step, batch: Batch) -> None:
         raise NotImplementedError
+
+    def refresh_every(self, adapt_steps: int) -> int | None:
+        """Steps between pauses. There is always one before the first step."""
+        return None
+
+    def refresh(self, pause: Pause) -> None:
+        """Work outside the step, such as a pass over the target."""
+
+    def sampling(self, pause: Pause) -> dict[SetName, torch.Tensor]:
+        """After each `refresh`, a weight per image for the sets that are not to be shuffled evenly."""
+        return {}

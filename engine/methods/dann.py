@@ -4,16 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.methods.base import Method, Step
-from fastecb.engine.methods.reversal import reverse_gradient
-from fastecb.engine.models import HIDDEN_WIDTH, LOGIT_SCALE
+from fastecb.engine.methods.base import Batch, Method, NoSettings, Step
+from fastecb.engine.methods.parts.reversal import reverse_gradient
+from fastecb.engine.models.heads import HIDDEN_WIDTH, LOGIT_SCALE
 from fastecb.kernels import cross_entropy
 
 DISCRIMINATOR_WIDTH = 1024
 
 
 class DANN(Method):
+    Settings = NoSettings
+
     def extra_modules(self, features: int, classes: int) -> dict[str, nn.Module]:
         width = DISCRIMINATOR_WIDTH
         layers = nn.Linear(HIDDEN_WIDTH, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()

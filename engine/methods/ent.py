@@ -1,11 +1,16 @@
 """Entropy minimisation (Grandvalet and Bengio, NeurIPS 2004): be confident on the unlabelled images."""
 
-from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.methods.base import Method, Step
+from dataclasses import dataclass
+
+from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.kernels import cross_entropy, entropy
 
 
 class ENT(Method):
+    @dataclass(frozen=True)
+    class Settings:
+        entropy_weight: float = setting(0.1, "Weight of the entropy", 0)
+
     def adapt(self, step: Step, batch: Batch) -> None:
         assert batch.weak is not None
         n = len(batch.labels)

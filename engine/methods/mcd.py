@@ -1,15 +1,20 @@
 """Maximum classifier discrepancy (Saito et al., CVPR 2018): two heads disagree, the CNN reconciles them."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
-from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.methods.base import Method, Step
-from fastecb.engine.models import Head
+from fastecb.engine.methods.base import Batch, Method, Step, setting
+from fastecb.engine.models.heads import Head
 from fastecb.kernels import cross_entropy, discrepancy
 
 
 class MCD(Method):
+    @dataclass(frozen=True)
+    class Settings:
+        conquer_steps: int = setting(4, "Updates of the CNN against the discrepancy", 1, 64)
+
     def extra_modules(self, features: int, classes: int) -> dict[str, nn.Module]:
         # Not the ViT's head, which would bring in what the ViT has learnt.
         return {"second_head": Head(features, classes)}

@@ -1,12 +1,17 @@
 """Minimax entropy (Saito et al., ICCV 2019): class prototypes raise the entropy, the features lower it."""
 
-from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.methods.base import Method, Step
-from fastecb.engine.methods.reversal import reverse_gradient
+from dataclasses import dataclass
+
+from fastecb.engine.methods.base import Batch, Method, Step, setting
+from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.kernels import cross_entropy, entropy
 
 
 class MME(Method):
+    @dataclass(frozen=True)
+    class Settings:
+        entropy_weight: float = setting(0.1, "Weight of the entropy", 0)
+
     def adapt(self, step: Step, batch: Batch) -> None:
         assert batch.weak is not None
         n, head = len(batch.labels), step.cnn_head

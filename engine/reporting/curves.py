@@ -1,38 +1,42 @@
 """Figures from what the runs logged: learning curves, pseudo-labels and the threshold heat map."""
 
+import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fastecb.engine.reporting.drawing import BLUE, GREY, ORANGE, Picture, picture
+from fastecb.engine.reporting.drawing import BLUE, GREY, ORANGE, OTHER_COLOURS, Picture, picture
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
 from fastecb.engine.reporting.tables import task_label
-from fastecb.engine.text_formats import printable
+from fastecb.engine.reporting.text_formats import printable
 
 BRANCHES = {"cnn": ("CNN", BLUE), "vit": ("ViT", ORANGE)}
 THRESHOLDS = ("method.tau_vit", "method.tau_cnn")
-# Each panel's title, the factor to its unit, and its metrics by the suffix of their label.
+# Each panel's title, the factor to its unit, and the metrics in it. The first that matches takes a metric.
 PANELS = (
-    ("Supervised loss", 1, {"": "loss/supervised_{}"}),
-    ("Accuracy, %", 1, {", validation": "validation/{}", ", test": "oracle_test/{}"}),
-    ("Pseudo-labels kept, %", 100, {" teaching": "kept/{}_teaches"}),
-    (
-        "Pseudo-label accuracy, %",
-        1,
-        {", validation": "validation/{}_pseudo_labels", ", test": "oracle_test/{}_pseudo_labels"},
-    ),
+    ("Supervised loss", 1, r"loss/supervised_(?P<name>cnn|vit)"),
+    ("Other losses", 1, r"loss/(?P<name>.+)"),
+    ("Accuracy, %", 1, r"(?P<set>validation|oracle_test)/(?P<name>.+)(?<!_pseudo_labels)"),
+    ("Pseudo-labels kept, %", 100, r"kept/(?P<name>.+)"),
+    ("Pseudo-label accuracy, %", 1, r"(?P<set>validation|oracle_test)/(?P<name>.+)_pseudo_labels"),
+    ("Other metrics", 1, r"(?!time/|(phase|step)$)(?P<name>.+)"),
 )
+SETS = {None: ("", "-"), "validation": (", validation", "-"), "oracle_test": (", test", "--")}
+COLUMNS = 3
+MOST_LINES = len(OTHER_COLOURS)
 
 Line = tuple[list[int], list[float]]
 
 
 def series(run: FinishedRun) -> dict[str, Line]:
     """Each metric's steps, counted on from the warm-up's, and values."""
-    offsets = {"warmup": 0, "adapt": run.config.schedule.warmup_steps}
+    offsets = {"warmup": 0, "adapt": run.config.steps("warmup")}
     lines: dict[str, Line] = {}
     for row in run.folder.metrics():
         for name, value in row.items():
@@ -43,33 +47,42 @@ def series(run: FinishedRun) -> dict[str, Line]:
 
 
 def learning_curves(run: FinishedRun) -> Picture | None:
-    lines = series(run)
-    teaches = any(name.startswith("kept/") for name in lines)
-    panels = [
-        (title, factor, metrics)
-        for title, factor, metrics in (PANELS if teaches else PANELS[:2])
-        if any(metric.format(branch) in lines for metric in metrics.values() for branch in BRANCHES)
-    ]
+    lines, panels = series(run), {}
+    unplaced = list(lines)
+    for title, factor, pattern in PANELS:
+        if matches := [match for name in unplaced if (match := re.fullmatch(pattern, name))]:
+            panels[title] = factor, matches
+            unplaced = [name for name in unplaced if not re.fullmatch(pattern, name)]
     if not panels:
         return None
-    figure = Figure((max(2.9 * len(panels), 7), 2.9))
-    for axes, (title, factor, metrics) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-    ):
-        for branch, (name, colour) in BRANCHES.items():
-            for (suffix, metric), style in zip(metrics.items(), ("-", "--"), strict=False):
-                if line := lines.get(metric.format(branch)):
-                    steps, values = line[0], factor * np.array(line[1])
-                    marker = "." if len(steps) < 20 else ""
-                    axes.plot(steps, values, ls=style, marker=marker, c=colour, lw=1.2, label=name + suffix)
-        axes.axvline(run.config.schedule.warmup_steps, color=GREY, lw=0.8, ls=":")
-        axes.set(title=title, xlabel="Step")
+    columns, rows = min(len(panels), COLUMNS), math.ceil(len(panels) / COLUMNS)
+    figure = Figure((max(3.6 * columns, 7), 2.9 * rows))
+    for place, (title, (factor, matches)) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.set_prop_cycle(color=OTHER_COLOURS)
+        for match in matches[:MOST_LINES]:
+            steps, values = lines[match.string]
+            marker = "." if len(steps) < 20 else ""
+            axes.plot(steps, factor * np.array(values, float), marker=marker, lw=1.2, **_look(match))
+        axes.axvline(run.config.steps("warmup"), color=GREY, lw=0.8, ls=":")
+        part = f" ({MOST_LINES} of {len(matches)})" if len(matches) > MOST_LINES else ""
+        axes.set(title=title + part, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.legend(fontsize=8)
     caption = "Learning curves. Adaptation begins at the dotted line."
-    if teaches:
+    if any(title.startswith("Pseudo") for title in panels):
         caption += " A branch's pseudo-labels are its predictions that reach its threshold."
     return picture(figure, "curves", caption)
+
+
+def _look(match: re.Match[str]) -> dict[str, Any]:
+    """A branch has one name and colour in every panel."""
+    suffix, style = SETS[match.groupdict().get("set")]
+    branch = match["name"].removesuffix("_teaches")
+    if branch not in BRANCHES:
+        return {"label": printable(match["name"]) + suffix, "ls": style}
+    name, colour = BRANCHES[branch]
+    return {"label": name + (suffix if branch == match["name"] else " teaching"), "ls": style, "c": colour}
 
 
 def threshold_maps(runs: Sequence[FinishedRun]) -> Iterator[Picture]:
@@ -78,7 +91,8 @@ def threshold_maps(runs: Sequence[FinishedRun]) -> Iterator[Picture]:
     groups = grouped(((task_label(run), run.without(*THRESHOLDS)), run) for run in scored)
     for number, ((task, settings), members) in enumerate(groups.items(), 1):
         cells = grouped(
-            ((r.config.method.tau_vit, r.config.method.tau_cnn), r.result["selected"]) for r in members
+            ((r.config.method.settings["tau_vit"], r.config.method.settings["tau_cnn"]), r.result["selected"])
+            for r in members
         )
         if len(cells) < 2:
             continue

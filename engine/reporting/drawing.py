@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#999999"
+OTHER_COLOURS = ("#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#000000", "#F0E442", GREY)
 _STYLE: Any = {
     "text.parse_math": False,  # a `$` in a class name is a dollar
     "text.usetex": False,

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from captum.attr import LayerGradCam
 from torch import nn
 
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.splits import ImageSet, Splits
-from fastecb.engine.checkpoint import Checkpoint
-from fastecb.engine.deployed import CropClassifier
-from fastecb.engine.predict import Predictor
+from fastecb.engine.inference.deployed import CropClassifier
+from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.reporting.runs import FinishedRun
-from fastecb.engine.task import load_task
+from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.training.own_split import load_own_task
 
 BEFORE, AFTER = "After warm-up", "Selected"
 EMBEDDED_IMAGES = 500
@@ -62,8 +62,8 @@ def sample_rows(count: int, most: int) -> np.ndarray:
 
 def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
     splits = _load_splits(run, options)
-    source = _subset(splits.source, sample_rows(len(splits.source), EMBEDDED_IMAGES))
-    target = splits.test or _subset(splits.unlabeled, sample_rows(len(splits.unlabeled), EMBEDDED_IMAGES))
+    source = splits.source.take(sample_rows(len(splits.source), EMBEDDED_IMAGES))
+    target = splits.test or splits.unlabeled.take(sample_rows(len(splits.unlabeled), EMBEDDED_IMAGES))
     predictor = Predictor(run.folder.path, options.device)
     classifiers = {AFTER: predictor.classifier}
     if run.folder.checkpoints.after_warmup.exists():
@@ -73,7 +73,7 @@ def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
         classifiers = {BEFORE: earlier} | classifiers
 
     shown = sample_rows(len(target), GRAD_CAM_IMAGES)
-    _, crops = next(predictor.batches(_subset(target, shown).paths))
+    _, crops = next(predictor.batches(target.take(shown).paths))
     sources, targets = (
         _outputs(predictor, list(classifiers.values()), images) for images in (source, target)
     )
@@ -91,17 +91,9 @@ def _load_splits(run: FinishedRun, options: InspectionOptions) -> Splits:
     lists = options.lists or data.lists
     data = replace(data, root=str(options.root or data.root), lists=str(lists) if lists else None)
     try:
-        splits = load_task(replace(run.config, data=data))
+        return load_own_task(run.folder, replace(run.config, data=data))
     except InputError as error:
         raise InputError(f"{error} If the data has moved, give --data-root and --data-lists.") from error
-    if splits.fingerprint() != run.result["data"]["fingerprint"]:
-        raise InputError(f"{data.root} no longer holds the images and labels that this run was trained on.")
-    return splits
-
-
-def _subset(images: ImageSet, rows: np.ndarray) -> ImageSet:
-    labels = None if images.labels is None else images.labels[rows]
-    return ImageSet(tuple(images.paths[row] for row in rows), labels)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import csv
 from typing import NamedTuple
 
-from fastecb.engine.config import Config, ModelConfig, shaping
+from fastecb.engine.config import Config, MethodChoice, ModelConfig, shaping
 from fastecb.engine.config_loading import PRESETS
 from fastecb.engine.reporting.runs import FinishedRun
 
@@ -12,6 +12,9 @@ CAVEAT = (
     "Published rows are quoted from the ECB paper (Ngo et al., CVPR 2024) and were not measured here. "
     "Its ECB figures were chosen on the test set, so they compare with the oracle rows; "
     "the other rows never use test labels to choose."
+)
+PAPERS_METHOD = MethodChoice(
+    "ecb", {"tau_vit": 0.6, "tau_cnn": 0.9, "find_and_conquer": True, "conquer_steps": 4, "teaching": "both"}
 )
 
 
@@ -89,12 +92,16 @@ def matching_benchmark(run: FinishedRun) -> Benchmark | None:
         or not (is_pretrained and is_papers_vit)
     ):
         return None
+    if data.shots == "all" or run.config.schedule.head_start_steps:
+        return None
     for name, dataset in DATA_SETS.items():
-        if data.source in dataset.domains and data.target in dataset.domains:
+        if all(domain in dataset.domains for domain in run.task):
             labeled = data.shots * dataset.classes
-            source, target = dataset.domains[data.source], dataset.domains[data.target]
+            source, target = (dataset.domains[domain] for domain in run.task)
             standard = dataset.classes, source.train, labeled, target.test - labeled
-            if standard == tuple(sizes[key] for key in ("classes", "source", "labeled_target", "test")):
+            if standard == tuple(
+                sizes[key] for key in ("classes", "source", "labeled_target", "listed_test")
+            ):
                 benchmark = Benchmark(name, _architecture(model.cnn), data.shots)
                 if any(benchmark.task_name(run.task) in tasks for tasks in benchmark.results().values()):
                     return benchmark
@@ -111,15 +118,15 @@ def departures(run: FinishedRun) -> list[str]:
     )
     papers, ours = (
         shaping(c) | {"schedule.adapt_steps": c.schedule.adapt_steps}
-        for c in (Config(model=model), run.config)
+        for c in (Config(model=model, method=PAPERS_METHOD), run.config)
     )
     immaterial = ("seed", "data.", "method.name", "runtime.precision", "schedule.oracle")
     return [
         f"{name}={value} (the paper has {papers[name]})"
         for name, value in ours.items()
-        if value != papers[name] and not name.startswith(immaterial)
+        if value != papers.get(name, value) and not name.startswith(immaterial)
     ]
 
 
-def _architecture(name: str) -> str:
-    return name.partition(".")[0]
+def _architecture(name: str | None) -> str:
+    return (name or "").partition(".")[0]

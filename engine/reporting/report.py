@@ -9,16 +9,18 @@ import jinja2
 
 from fastecb import __version__
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.observer import Observer
+from fastecb.engine.monitoring import wording
+from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.reporting.curves import learning_curves, threshold_maps
 from fastecb.engine.reporting.drawing import Picture, figure_style
 from fastecb.engine.reporting.inspection import BEFORE, InspectionOptions, inspect_run
 from fastecb.engine.reporting.model_figures import model_pictures
+from fastecb.engine.reporting.output_folder import PAGE, OutputFolder
 from fastecb.engine.reporting.runs import FinishedRun, collect_runs, describe
 from fastecb.engine.reporting.table_formats import to_csv, to_latex, to_markdown
 from fastecb.engine.reporting.tables import build_tables, task_label
-from fastecb.engine.storage import write_text
-from fastecb.engine.text_formats import printable
+from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.runs.storage import read_tensors, stored_checksum
 
 MOST_CURVES = 48
 
@@ -34,33 +36,30 @@ class Section:
 
 def write_report(paths: Sequence[Path], out: Path, options: InspectionOptions, observer: Observer) -> str:
     """Returns the tables as Markdown."""
+    folder = OutputFolder(out)
     runs, left_out = collect_runs(paths)
     if not runs:
         raise InputError("\n  ".join(["There is no finished run to report on.", *left_out]))
     left_out += [
         f"{run.folder.path} has no test labels, so it is in no table."
         for run in runs
-        if run.result["selected"]["cnn"] is None
+        if run.accuracy("selected", whole_list=True) is None
     ]
     left_out = [printable(line) for line in left_out]
     tables = build_tables(runs)
     markdown = to_markdown(tables, left_out)
-    (out / "figures").mkdir(parents=True, exist_ok=True)
-    write_text(out / "table.md", markdown)
-    write_text(out / "table.tex", to_latex(tables, left_out))
-    write_text(out / "table.csv", to_csv(tables))
+    folder.write({"table.md": markdown, "table.tex": to_latex(tables, left_out), "table.csv": to_csv(tables)})
 
     with figure_style():
         maps, sections = list(threshold_maps(runs)), _sections(runs, options, observer)
     files = {picture.name: picture for picture in maps}
     for number, section in enumerate(sections, 1):
         files |= {f"run-{number}-{picture.name}": picture for picture in section.pictures}
-    for name, picture in files.items():
-        write_text(out / "figures" / f"{name}.svg", picture.svg)
     page = _template().render(
         tables=tables, left_out=left_out, maps=maps, sections=sections, version=__version__
     )
-    write_text(out / "report.html", page)
+    folder.write({f"figures/{name}.svg": picture.svg for name, picture in files.items()} | {PAGE: page})
+    folder.drop_earlier_figures()
     return markdown
 
 
@@ -73,11 +72,13 @@ def _sections(runs: list[FinishedRun], options: InspectionOptions, observer: Obs
         )
         for run in sorted(runs, key=lambda run: (run.config.seed, run.config.method.name != "ecb"))
     ]
-    drawn = sections[: max(MOST_CURVES, options.runs)]
-    for number, section in enumerate(observer.track(drawn, "Drawing", len(drawn))):
+    for number, section in enumerate(observer.track(sections, "Drawing", len(sections))):
+        if fault := _model_fault(section.run):
+            section.notes.append(fault)
         try:
-            section.pictures += filter(None, [learning_curves(section.run)])
-            if number < options.runs:
+            if number < max(MOST_CURVES, options.runs):
+                section.pictures += filter(None, [learning_curves(section.run)])
+            if number < options.runs and not fault:
                 section.is_inspected = True
                 _inspect(section, options)
         except InputError as error:
@@ -85,6 +86,18 @@ def _sections(runs: list[FinishedRun], options: InspectionOptions, observer: Obs
         for note in section.notes:
             observer.warn(f"{section.run.folder.path}: {note}")
     return sections
+
+
+def _model_fault(run: FinishedRun) -> str | None:
+    path = run.folder.model_file
+    try:
+        read_tensors(path)
+    except (OSError, InputError):
+        state = "damaged" if path.exists() else "gone"
+        return f"The model that its figures describe is {state}. Train again to remake it."
+    if run.result.get("model_checksum") not in (None, stored_checksum(path)):
+        return f"{path.name} is not the model that its figures describe."
+    return None
 
 
 def _inspect(section: Section, options: InspectionOptions) -> None:
@@ -101,4 +114,5 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     environment.filters["printable"] = lambda value: printable(str(value))
+    environment.globals["wording"] = wording
     return environment.get_template("report.html.jinja")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config import Config, shaping
-from fastecb.engine.run_folder import RunFolder
-from fastecb.engine.sweep.plan import WARMUP_NAME
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.sweep.names import WARMUP_NAME
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -28,7 +28,24 @@ class FinishedRun:
 
     @property
     def task(self) -> tuple[str, str]:
-        return self.config.data.source, self.config.data.target
+        return self.config.data.source_name, self.config.data.target
+
+    @property
+    def is_format_1(self) -> bool:
+        """Its only test figure is over the whole list, with any image that chose or trained the model."""
+        return self.result["tested_on"] == "whole_list"
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether its test accuracy is over fewer images than the whole list."""
+        return self.result["data"]["test"] != self.result["data"]["whole_test"]
+
+    def accuracy(self, stage: str, *, whole_list: bool) -> float | None:
+        """The CNN's on the test images, if it was measured. The oracle is only measured on the whole list."""
+        if stage not in self.result or (not whole_list and (self.is_format_1 or stage == "oracle")):
+            return None
+        scores = self.result[stage]
+        return (scores.get("whole_test", scores) if whole_list else scores)["cnn"]
 
     def without(self, *names: str) -> Settings:
         return tuple((name, value) for name, value in self.settings if name not in names)
@@ -43,21 +60,26 @@ def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
 
 def describe(settings: Settings, among: Iterable[Settings]) -> str:
     """The method, and whichever other settings tell these apart from the rest."""
-    shared = set(settings).intersection(*among)
+    own, others = dict(settings), [dict(other) for other in among]
+    method = own.pop("method.name")
+    peers = [other for other in others if other["method.name"] == method]
     telling = [
         f"{name.rpartition('.')[2]}={value}"
-        for name, value in settings
-        if (name, value) not in shared and name != "method.name"
+        for name, value in own.items()
+        if any(other.get(name) != value for other in (peers if name.startswith("method.") else others))
     ]
-    return ", ".join([dict(settings)["method.name"], *telling])
+    # An outside method goes by its class, unless another's has that name.
+    short = method.rpartition(":")[2]
+    namesakes = {other["method.name"] for other in others if other["method.name"].rpartition(":")[2] == short}
+    return ", ".join([short if len(namesakes) < 2 else method, *telling])
 
 
 def collect_runs(paths: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
     """The finished runs under `paths`, and a line for each run that is left out."""
     runs: dict[tuple[object, ...], FinishedRun] = {}
-    left_out = []
+    left_out: list[str] = []
     versions: dict[tuple[object, ...], list[object]] = defaultdict(list)
-    for folder in _find_folders(paths):
+    for folder in _find_folders(paths, left_out):
         try:
             config, result = folder.config(), folder.result()
         except InputError as error:
@@ -73,22 +95,34 @@ def collect_runs(paths: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
     return list(runs.values()), left_out
 
 
-def _find_folders(paths: Sequence[Path]) -> list[RunFolder]:
+def _find_folders(paths: Sequence[Path], left_out: list[str]) -> list[RunFolder]:
     found: dict[Path, RunFolder] = {}
     for path in paths:
         if not path.is_dir():
             raise InputError(f"{path} is not a folder. Give run folders, or folders that hold them.")
-        if not (folders := list(_folders_under(path))):
+        if not (folders := list(_folders_under(path, left_out))):
             raise InputError(f"{path} holds no fastecb run")
         for folder in folders:
             found.setdefault(folder.path.resolve(), folder)
     return list(found.values())
 
 
-def _folders_under(path: Path) -> Iterator[RunFolder]:
-    for parent, children, _ in os.walk(path):
+def _folders_under(path: Path, left_out: list[str]) -> Iterator[RunFolder]:
+    def unreadable(error: OSError) -> None:
+        left_out.append(f"{error.filename} cannot be read: {error.strerror}.")
+
+    seen = set()
+    for parent, children, names in os.walk(path, onerror=unreadable, followlinks=True):
+        folder, real = RunFolder(parent), Path(parent).resolve()
+        # A link back to a folder above would go round forever, or bring in its other runs.
+        if real in seen or real in path.resolve().parents:
+            children.clear()
+            continue
+        seen.add(real)
         children.sort()
-        if (folder := RunFolder(parent)).config_file.is_file():
+        entries = (folder.path / name for name in sorted(names))
+        left_out += [f"{entry} is a link to nothing." for entry in entries if not entry.exists()]
+        if folder.config_file.is_file():
             yield folder
 
 
@@ -96,20 +130,29 @@ def _is_shared_warmup(folder: RunFolder, config: Config) -> bool:
     return folder.path.name.partition(",")[0] == WARMUP_NAME and not config.schedule.adapt_steps
 
 
+def _data_state(config: Config, result: dict[str, Any]) -> object:
+    """What must be the same in two seeds' runs. Shots that are drawn, not listed, differ by seed."""
+    found = result["data"]
+    if "digests" not in found:
+        return found | ({} if config.data.lists else {"fingerprint": None})
+    return (found["fingerprint"], found["digests"]) if config.data.lists else found["digests"]["domains"]
+
+
 def _settings(
     config: Config, result: dict[str, Any], versions: dict[tuple[object, ...], list[object]]
 ) -> Settings:
     """`versions` gathers the states in which each task's data was found, as files can change between runs."""
-    data = config.data
-    # Shots drawn from plain folders differ by seed, so only the sizes of those splits can be compared.
-    state = result["data"] | ({} if data.lists else {"fingerprint": None})
-    seen = versions[data.root, data.lists, data.shots, data.source, data.target]
+    data, state = config.data, _data_state(config, result)
+    seen = versions[data.root, data.lists, data.shots, data.sources, data.target, result["tested_on"]]
     if state not in seen:
         seen.append(state)
     settings = shaping(config) | {
         "data.root": data.root,
         "data.lists": data.lists,
         "data.data_version": seen.index(state) + 1,
+        # Where it is unset, images are read as 16 would read them or are refused.
+        "data.bit_depth": data.bit_depth or 16,
+        "result.tested_on": result["tested_on"],
         "schedule.adapt_steps": config.schedule.adapt_steps,
         "runtime.precision": result["fast_paths"]["precision"],
     }

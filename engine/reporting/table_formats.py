@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from fastecb.engine.reporting.tables import Table
-from fastecb.engine.text_formats import as_csv, markdown_text
+from fastecb.engine.reporting.text_formats import as_csv, markdown_text
 
 
 def _laid_out(cells: list[list[str]], form: str) -> str:

@@ -15,12 +15,20 @@ from fastecb.engine.reporting.published import (
     matching_benchmark,
 )
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
-from fastecb.engine.text_formats import printable
+from fastecb.engine.reporting.text_formats import printable
 
 MEAN_COLUMN = "Mean"
 LEGEND = (
     "Test accuracy of the CNN in per cent: the mean ± the sample standard deviation (the number of seeds), "
     "or a single run's figure. Weights are selected on validation images; with none, the last are taken."
+)
+HELD_OUT = "The test images here leave out those that selected the weights."
+WHOLE_LIST = (
+    "These figures are over the whole test list, as the field's are, with any validation images in it."
+)
+FORMAT_1 = (
+    "Runs stored in format 1 (tested_on=whole_list) scored every image on the test list, even one that "
+    "selected or trained the model. They are never averaged with later runs."
 )
 _SUFFIXES = {"selected": "", "oracle": " (oracle: best on test)", "published": ", published"}
 
@@ -71,8 +79,8 @@ def task_label(run: FinishedRun) -> str:
 
 
 def build_tables(runs: Sequence[FinishedRun]) -> list[Table]:
-    """One for each data set and number of shots, of the runs that have test labels."""
-    scored = (run for run in runs if run.result["selected"]["cnn"] is not None)
+    """One for each data set and number of shots, or two where the test list holds validation images."""
+    scored = (run for run in runs if run.accuracy("selected", whole_list=True) is not None)
     groups = grouped(
         ((matching_benchmark(run), run.config.data.root, run.config.data.lists, run.config.data.shots), run)
         for run in scored
@@ -83,20 +91,29 @@ def build_tables(runs: Sequence[FinishedRun]) -> list[Table]:
     for (benchmark, root, lists, shots), members in groups.items():
         name = f"{DATA_SETS[benchmark.dataset].title}, {benchmark.cnn}" if benchmark else Path(root).name
         place = f" ({', '.join(filter(None, (root, lists)))})" if is_ambiguous else ""
-        title = f"{name}{place}, {f'{shots}-shot' if shots else 'UDA'}"
-        tables.append(_table(printable(title), members, benchmark))
+        setting = {0: "UDA", "all": "all labels"}.get(shots, f"{shots}-shot")
+        title = printable(f"{name}{place}, {setting}")
+        notes = [FORMAT_1] if any(run.is_format_1 for run in members) else []
+        if any(run.holds_out for run in members):
+            if held := [run for run in members if run.accuracy("selected", whole_list=False) is not None]:
+                tables.append(_table(title, held, [HELD_OUT], None, whole_list=False))
+            title, notes = f"{title}, whole test list", [WHOLE_LIST, *notes]
+        tables.append(_table(title, members, notes, benchmark, whole_list=True))
     return tables
 
 
-def _table(title: str, runs: list[FinishedRun], benchmark: Benchmark | None) -> Table:
+def _table(
+    title: str, runs: list[FinishedRun], notes: list[str], benchmark: Benchmark | None, *, whole_list: bool
+) -> Table:
     tasks = {task_label(run): run.task for run in runs}
-    rows, notes = [], [LEGEND]
+    rows, notes = [], [LEGEND, *notes]
     by_settings = grouped((run.settings, run) for run in runs)
     for settings, members in by_settings.items():
+        label = printable(describe(settings, by_settings))
         for kind in ("selected", "oracle"):
-            if all(kind in run.result for run in members):
-                label = printable(describe(settings, by_settings))
-                rows.append(Row(label, kind, _cells(members, kind, len(tasks))))
+            figures = {r: a for r in members if (a := r.accuracy(kind, whole_list=whole_list)) is not None}
+            if len(figures) == len(members):
+                rows.append(Row(label, kind, _cells(figures, len(tasks))))
     if harmed := sum(run.result["selected"]["step"] == 0 < run.result["last"]["step"] for run in runs):
         notes.append(f"In {harmed} of {len(runs)} runs adaptation did harm, and the warm-up stayed selected.")
     if benchmark:
@@ -113,11 +130,11 @@ def _table(title: str, runs: list[FinishedRun], benchmark: Benchmark | None) -> 
     return Table(title, [*tasks, *([MEAN_COLUMN] if len(tasks) > 1 else [])], rows, notes)
 
 
-def _cells(runs: list[FinishedRun], kind: str, task_count: int) -> dict[str, Cell]:
-    by_task = grouped((task_label(run), run.result[kind]["cnn"]) for run in runs)
+def _cells(figures: dict[FinishedRun, float], task_count: int) -> dict[str, Cell]:
+    by_task = grouped((task_label(run), figure) for run, figure in figures.items())
     cells = {task: Cell.over(values) for task, values in by_task.items()}
     if len(cells) == task_count:
-        by_seed = grouped((run.config.seed, run.result[kind]["cnn"]) for run in runs).values()
+        by_seed = grouped((run.config.seed, figure) for run, figure in figures.items()).values()
         if all(len(values) == task_count for values in by_seed):
             cells[MEAN_COLUMN] = Cell.over([statistics.fmean(values) for values in by_seed])
         else:

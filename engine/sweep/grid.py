@@ -3,7 +3,8 @@
 import difflib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,18 @@ from fastecb.engine.config_loading import (
     find_config,
     flatten,
     parse_overrides,
-    read_yaml,
+    read_settings,
 )
-from fastecb.engine.storage import check_format
+from fastecb.engine.config_yaml import read_yaml
+from fastecb.engine.sweep.names import is_foreign
 
 SWEEPS = PRESETS / "sweeps"
 MOST_RUNS = 5000
 TASK_KEYS = ("data.source", "data.target")
+METHOD = "method.name"
 _OWN_KEYS = ("base", "tasks", "grid")
+# Not the commas inside a list or a table that is itself a value.
+_SEPARATOR = re.compile(r",(?![^\[{]*[\]}])")
 
 
 @dataclass(frozen=True)
@@ -31,26 +36,56 @@ class Grid:
     layers: list[Mapping[str, Any]]
     tasks: list[dict[str, Any]]
     axes: dict[str, list[Any]]
+    # Every method that the sweep names, even one that is overridden: their keys are no mistakes.
+    methods: list[str]
 
     def configs(self) -> Iterator[Config]:
         """Every point but those that adapt a domain to itself. `output` is still the sweep's."""
-        count = len(self.tasks) * math.prod(len(values) for values in self.axes.values())
+        blocks = self._blocks()
+        count = len(self.tasks) * sum(math.prod(map(len, block)) for block in blocks)
         if count > MOST_RUNS:
             raise InputError(f"The sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
-        for task, *values in itertools.product(self.tasks, *self.axes.values()):
-            config = build_config(*self.layers, task, dict(zip(self.axes, values, strict=True)))
-            if config.data.source != config.data.target:
+        points = sorted(point for block in blocks for point in itertools.product(*block))
+        for task, point in itertools.product(self.tasks, points):
+            values = {axis: self.axes[axis][i] for axis, i in zip(self.axes, point, strict=True) if i >= 0}
+            config = self._config(task, values)
+            if config.data.target not in config.data.sources:
                 yield config
+
+    def _config(self, *layers: Mapping[str, Any]) -> Config:
+        return build_config(*self.layers, *layers, other_methods=self.methods)
+
+    def _blocks(self) -> list[list[Sequence[int]]]:
+        """For each method, the places that it takes on each axis: only -1 on another method's."""
+        first = self.tasks[0] | {
+            axis: values[0] for axis, values in self.axes.items() if not axis.startswith("method.")
+        }
+        choices = [{METHOD: name} for name in self.axes.get(METHOD, [])] or [{}]
+        configs = [self._config(first, choice) for choice in choices]
+        for axis, values in self.axes.items():
+            if all(is_foreign(axis, config) for config in configs):  # so no run would show a mistake in it
+                for value in values:
+                    self._config(first, choices[0], {axis: value})
+        return [
+            [
+                [place] if axis == METHOD else [-1] if is_foreign(axis, config) else range(len(values))
+                for axis, values in self.axes.items()
+            ]
+            for place, config in enumerate(configs)
+        ]
 
 
 def parse_axes(options: Iterable[str]) -> dict[str, list[Any]]:
     """From `key=a,b,c`, with each value read as an override's is."""
     axes = {}
     for option in options:
-        name, equals, values = option.partition("=")
-        if not equals or not all(value.strip() for value in values.split(",")) or "[" in values:
+        name, equals, text = (part.strip() for part in option.partition("="))
+        values = _SEPARATOR.split(text)
+        if not equals or not all(map(str.strip, values)) or (len(values) == 1 and text.startswith("[")):
             raise InputError(f"Cannot read --grid {option!r}: give a key and its values, such as seed=1,2,3")
-        axes[name.strip()] = [parse_overrides([f"{name}={v}"])[name.strip()] for v in values.split(",")]
+        if name in axes:
+            raise InputError(f"--grid gives `{name}` twice. Give all of its values once: --grid {name}=a,b,c")
+        axes[name] = [parse_overrides([f"{name}={value}"])[name] for value in values]
     return axes
 
 
@@ -62,7 +97,10 @@ def load_grid(name: str | Path, overrides: Mapping[str, Any], more_axes: Mapping
     for key in settings:
         if meant := difflib.get_close_matches(str(key).lower(), _OWN_KEYS, 1, 0.8):
             raise InputError(f"{path}: unknown key `{key}`. Did you mean `{meant[0]}`?")
-    axes = _axes(grid, path) | dict(more_axes)
+    written = _axes(grid, path)
+    axes = written | dict(more_axes)
+    for axis, values in axes.items():
+        _check_whole(axis, values)
     if "output" in axes:
         raise InputError("`output` cannot be in the grid: it is the folder that holds all of the runs")
     if tasks is not None and (both := [key for key in TASK_KEYS if key in axes]):
@@ -71,7 +109,20 @@ def load_grid(name: str | Path, overrides: Mapping[str, Any], more_axes: Mapping
     # A run's config already has `runs/<its stem>` for itself.
     output = f"runs/{path.stem}" if tasks or grid else f"runs/{path.stem}-sweep"
     layers = [_base(base, path), {"output": output}, settings, overrides]
-    return Grid(layers, _tasks(tasks, path), axes)
+    named = [dict(flatten(layer)).get(METHOD) for layer in layers]
+    named += [*written.get(METHOD, []), *more_axes.get(METHOD, [])]
+    methods = list(dict.fromkeys(method for method in named if isinstance(method, str)))
+    return Grid(layers, _tasks(tasks, path), axes, methods)
+
+
+def _check_whole(axis: str, values: list[Any]) -> None:
+    """A comma inside a number, as in 10,000 or 0,01, makes two values of it."""
+    for before, after in itertools.pairwise(values):
+        if isinstance(before, int) and isinstance(after, str) and re.fullmatch(r"0\d+", after):
+            raise InputError(
+                f"In the grid, `{axis}` has {before},{after}, which could be one number or two. "
+                "Write numbers as 10000 or 0.01."
+            )
 
 
 def _find(name: str | Path) -> Path:
@@ -84,9 +135,8 @@ def _find(name: str | Path) -> Path:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = read_yaml(path)
-    if "format" in settings:  # a run's own config.yaml, whose folder is taken
-        check_format(settings.pop("format"), path)
+    settings = read_settings(path)
+    if "format" in read_yaml(path):  # a run's own config.yaml, whose folder is taken
         settings.pop("output", None)
     return settings
 

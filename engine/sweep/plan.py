@@ -1,22 +1,31 @@
 """From a grid to its runs: a folder for each, and one warm-up for those that can share it."""
 
-import hashlib
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, MethodConfig, walk
+from fastecb.engine.config import Config, MethodChoice, inheriting, shaping, with_values
 from fastecb.engine.config_loading import SETTINGS
-from fastecb.engine.run_folder import RunFolder
-from fastecb.engine.sweep.grid import TASK_KEYS, Grid
-from fastecb.engine.task import with_absolute_paths
+from fastecb.engine.config_yaml import read_yaml
+from fastecb.engine.methods import METHODS
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.storage import DamagedFile
+from fastecb.engine.sweep.grid import MOST_RUNS, TASK_KEYS, Grid
+from fastecb.engine.sweep.names import WARMUP_NAME, folder_name, format_1_names, is_foreign, task_name
+from fastecb.engine.training.own_split import began_in_format_1, stored_identity
+from fastecb.engine.training.start import finished_result
+from fastecb.engine.training.task import load_task, with_absolute_paths
 
-WARMUP_NAME = "warmup"
-LONGEST_NAME = 200
+LOG_NAME = "log.txt"
+# A run is free to change these while its images and labels stay the same, but in a grid they choose others.
+DATA_KEYS = ("data.root", "data.lists", "data.image_column", "data.label_column")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,32 +38,54 @@ class Job:
     def folder(self) -> RunFolder:
         return RunFolder(self.config.output)
 
-    def is_finished(self) -> bool:
-        result = self.folder.result()
-        steps = result["last"]["step"] if result else None
-        return steps == self.config.schedule.adapt_steps and self.folder.model_file.exists()
+    def can_lend(self) -> bool:
+        """Whether the end of its warm-up is there, and whole."""
+        try:
+            Checkpoint.read(self.folder.checkpoints.after_warmup)
+        except (FileNotFoundError, DamagedFile):
+            return False
+        return True
 
 
 @dataclass(frozen=True)
 class Sweep:
     output: Path
     runs: list[Job]
+    # The keys in the grid that none of its methods has.
+    idle_axes: list[str]
 
     def jobs(self) -> list[Job]:
         """The runs, each shared warm-up before the first that needs it."""
         return list(dict.fromkeys(job for run in self.runs for job in (run.warmup, run) if job))
 
-    def remaining(self) -> list[Job]:
-        unfinished = Sweep(self.output, [run for run in self.runs if not run.is_finished()])
-        return [job for job in unfinished.jobs() if not job.is_finished()]
+    def remaining(self, observer: Observer) -> list[Job]:
+        """Refuses, naming the change, if a run has begun on other data than it would now read."""
+        to_do = set(self.runs) - _finished(self.runs, observer)
+        borrowers = [run for run in self.runs if run in to_do and not run.folder.checkpoints.paths()]
+        needed = list(dict.fromkeys(run.warmup for run in borrowers if run.warmup))
+        to_do |= set(needed) - {warmup for warmup in _finished(needed, observer) if warmup.can_lend()}
+        return [job for job in self.jobs() if job in to_do]
+
+
+def _finished(jobs: list[Job], observer: Observer) -> set[Job]:
+    """Each split is read once, however many jobs share it."""
+    by_split: dict[tuple[str, int, bool], list[Job]] = defaultdict(list)
+    for job in jobs:
+        if stored_identity(job.folder):
+            by_split[repr(job.config.data), job.config.seed, began_in_format_1(job.folder)].append(job)
+    finished: set[Job] = set()
+    for (_, _, as_format_1), sharers in observer.track(by_split.items(), "Checking runs", len(by_split)):
+        splits = load_task(sharers[0].config, observer.track, as_format_1=as_format_1)
+        finished |= {job for job in sharers if finished_result(job.folder, job.config, splits)}
+    return finished
 
 
 def plan_sweep(grid: Grid) -> Sweep:
     """Refuses, before anything is trained, an output that holds runs with other settings."""
-    axes = [name for name in grid.axes if name not in TASK_KEYS]
+    axes = {name: values for name, values in grid.axes.items() if name not in TASK_KEYS}
     points: dict[str, Config] = {}
     for config in grid.configs():
-        name = _folder_name(config, axes)
+        name = folder_name(config, axes)
         if points.setdefault(name, config) != config:
             raise InputError(f"Two different runs of the sweep would both be named {name}. Rename a domain.")
     if not points:
@@ -62,20 +93,51 @@ def plan_sweep(grid: Grid) -> Sweep:
     if not config.output:
         raise InputError("output is empty: name the sweep's folder")
     output = Path(config.output).expanduser().absolute()
+    points = {_present_name(output, name, config, axes): config for name, config in points.items()}
+    points = {name: _as_begun(config, RunFolder(output / name)) for name, config in points.items()}
 
     sharing: dict[str, list[str]] = defaultdict(list)
     for name, config in points.items():
-        if config.schedule.warmup_steps and not config.schedule.warmup_from:
-            sharing[_folder_name(config, filter(_shapes_warmup, axes), WARMUP_NAME)].append(name)
+        if config.steps("warmup") and not config.schedule.warmup_from:
+            sharing[folder_name(config, filter(_shapes_warmup, axes), WARMUP_NAME)].append(name)
     warmups: dict[str, Job] = {}
     for name, members in sharing.items():
-        if len(members) > 1:
-            warmups |= dict.fromkeys(members, _job(output, name, _warmup_only(points[members[0]])))
+        folder = RunFolder(output / name)
+        if len(members) > 1 or folder.checkpoints.paths():
+            common = functools.reduce(inheriting, (points[member] for member in members))
+            warmup = _job(output, name, _warmup_only(_as_begun(common, folder), folder))
+            warmups |= dict.fromkeys(members, warmup)
 
-    sweep = Sweep(output, [_job(output, name, config, warmups.get(name)) for name, config in points.items()])
+    runs = [_job(output, name, config, warmups.get(name)) for name, config in points.items()]
+    sweep = Sweep(output, runs, [axis for axis in axes if all(is_foreign(axis, run.config) for run in runs)])
     for job in sweep.jobs():
         job.folder.check_compatible(job.config)
+        if (log := job.folder.path / LOG_NAME).exists() and not job.folder.config_file.exists():
+            raise InputError(f"{log} is not a run's log: move it, or choose another output.")
     return sweep
+
+
+def _present_name(output: Path, name: str, config: Config, axes: Mapping[str, list[Any]]) -> str:
+    """`name`, unless format 1 left this run under others: then that of the copy that got furthest."""
+    if not (output / task_name(config)).is_dir():
+        return name
+    names = dict.fromkeys([name, *itertools.islice(format_1_names(config, axes), MOST_RUNS)])
+    present = [other for other in names if RunFolder(output / other).config_file.is_file()]
+    return max(present, key=lambda other: _progress(RunFolder(output / other)), default=name)
+
+
+def _progress(folder: RunFolder) -> tuple[bool, list[tuple[bool, str]]]:
+    newest = folder.checkpoints.paths()[-1:]
+    return folder.result_file.exists(), [(path.name.startswith("adapt"), path.name) for path in newest]
+
+
+def _as_begun(config: Config, folder: RunFolder) -> Config:
+    """A run that format 1 only planned must still train as its finished neighbours did."""
+    if not folder.config_file.is_file():
+        return config
+    stored = folder.config()
+    is_format_1 = read_yaml(folder.config_file, stored=True)["format"] == 1
+    return inheriting(config, stored) if is_format_1 or folder.has_work() else config
 
 
 def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> Job:
@@ -85,38 +147,20 @@ def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> 
     )
 
 
-def _warmup_only(config: Config) -> Config:
-    """With adaptation's settings at their defaults, so that it matters not which run it was made from."""
-    return replace(
-        config,
-        method=MethodConfig(),
-        optimizer=replace(config.optimizer, adapt_lr_scale=1.0),
-        schedule=replace(config.schedule, adapt_steps=0, oracle=False),
-    )
+def _warmup_only(config: Config, folder: RunFolder) -> Config:
+    """Adaptation's settings mean nothing to it, so it keeps those that it was begun with."""
+    # The one method that needs no ViT, no views and no file of the user's.
+    model = Config(method=MethodChoice("source_only"))
+    model = with_values(model, {"schedule.eval_every": config.schedule.eval_every})
+    if folder.config_file.is_file() and (stored := folder.config()).method.name in METHODS:
+        model = stored
+    warming = shaping(model, "warmup")
+    adapting = {name: value for name, value in shaping(model).items() if name not in warming}
+    return with_values(replace(config, method=model.method), adapting | {"schedule.adapt_steps": 0})
 
 
 def _shapes_warmup(axis: str) -> bool:
+    if axis.startswith("method."):
+        return False
     declared = SETTINGS.get(axis) or SETTINGS[axis.rpartition(".")[0]]
-    return declared.metadata["shapes"] == "warmup" or axis in ("data.root", "data.lists")
-
-
-def _folder_name(config: Config, axes: Iterable[str], *prefix: str) -> str:
-    """It depends on this run alone, so a grid can gain values and keep what is done."""
-    values = {name: value for name, _, value in walk(config)}
-    parts = list(prefix)
-    for axis in axes:
-        table, _, leaf = axis.rpartition(".")
-        parts.append(f"{_quoted(leaf)}={_quoted(values[axis] if axis in values else values[table][leaf])}")
-    task = f"{_quoted(config.data.source)}-to-{_quoted(config.data.target)}"
-    return f"{_shortened(task)}/{_shortened(','.join(parts) or 'run')}"
-
-
-def _quoted(value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return quote(text, safe="", errors="surrogateescape")
-
-
-def _shortened(name: str) -> str:
-    if len(name) <= LONGEST_NAME:
-        return name
-    return f"{name[:LONGEST_NAME]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    return declared.metadata["shapes"] == "warmup" or axis in DATA_KEYS

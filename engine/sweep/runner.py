@@ -1,21 +1,21 @@
 """Runs a sweep's jobs, each in a process of its own and one to a GPU."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
 
 import torch
-import yaml
 
-from fastecb.engine.interrupts import Interrupted, deferred_signals
-from fastecb.engine.observer import Observer
-from fastecb.engine.run_folder import RunFolder
-from fastecb.engine.storage import write_text
-from fastecb.engine.sweep.plan import Job, Sweep
+from fastecb.data_pipeline.atomic import write_text
+from fastecb.engine.config_yaml import as_yaml
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.sweep.plan import LOG_NAME, Job, Sweep
+from fastecb.engine.training.interrupts import Interrupted, deferred_signals
 
-LOG_NAME = "log.txt"
 POLL_SECONDS = 0.2
 
 # A GPU as `CUDA_VISIBLE_DEVICES` names it, or None for the CPU.
@@ -32,23 +32,23 @@ def find_slots(sweep: Sweep) -> list[Slot]:
 
 def run_sweep(sweep: Sweep, slots: list[Slot], observer: Observer) -> list[Job]:
     """Returns the jobs that failed, or whose warm-up did."""
-    with RunFolder(sweep.output).locked(), deferred_signals() as signals:
-        queue = _Queue(sweep.remaining(), slots, observer)
+    with RunFolder(sweep.output).locked():
+        queue = _Queue(sweep.remaining(observer), slots, observer)
+        warmups = {run.warmup for run in sweep.runs}
         for job in queue.waiting:
             job.folder.path.mkdir(parents=True, exist_ok=True)
             if not job.folder.config_file.exists():  # so that a report knows what is still missing
                 job.folder.write_config(job.config)
-        try:
-            while (queue.waiting or queue.running) and not signals:
-                queue.start_ready()
-                time.sleep(POLL_SECONDS)
-                if not signals:
-                    queue.collect()
-        finally:
-            queue.stop()
-        if signals:
-            raise Interrupted("The sweep has stopped. Run the same command again to go on.", signals[0])
-        return queue.failed
+            if job in warmups and not job.can_lend():
+                _reopen(job.folder)
+        return queue.work()
+
+
+def _reopen(warmup: RunFolder) -> None:
+    """Its checkpoint is all that a shared warm-up is for, and a run that has no model is trained again."""
+    with warmup.locked():
+        for path in (warmup.model_file, warmup.checkpoints.after_warmup):
+            path.unlink(missing_ok=True)
 
 
 @dataclass
@@ -58,6 +58,21 @@ class _Queue:
     observer: Observer
     running: dict[Slot, tuple[Job, subprocess.Popen[bytes]]] = field(default_factory=dict)
     failed: list[Job] = field(default_factory=list)
+    told: set[str] = field(default_factory=set)
+
+    def work(self) -> list[Job]:
+        with deferred_signals() as signals:
+            try:
+                while (self.waiting or self.running) and not signals:
+                    self.start_ready()
+                    time.sleep(POLL_SECONDS)
+                    if not signals:
+                        self.collect()
+            finally:
+                self.stop()
+        if signals:
+            raise Interrupted("The sweep has stopped. Run the same command again to go on.", signals[0])
+        return self.failed
 
     def start_ready(self) -> None:
         for slot in (slot for slot in self.slots if slot not in self.running):
@@ -71,7 +86,7 @@ class _Queue:
     def _launch(self, job: Job, slot: Slot) -> subprocess.Popen[bytes]:
         # Not config.yaml, which the run itself replaces once it has checked that it may.
         request = job.folder.path / ".requested.yaml"
-        write_text(request, yaml.safe_dump(job.config.to_dict()))
+        write_text(request, as_yaml(job.config.to_dict()))
         # The runs on a machine share its cores, as ranks do.
         environment = os.environ | {"LOCAL_WORLD_SIZE": str(len(self.slots))}
         environment |= {"CUDA_VISIBLE_DEVICES": slot} if slot else {}
@@ -87,6 +102,7 @@ class _Queue:
             del self.running[slot]
             if process.returncode == 0:
                 self.observer.note(f"Finished {job.name}.")
+                self._tell_what_was_left_out(job)
                 continue
             stranded = [waiting for waiting in self.waiting if waiting.warmup is job]
             self.waiting = [waiting for waiting in self.waiting if waiting.warmup is not job]
@@ -94,8 +110,18 @@ class _Queue:
             log = job.folder.path / LOG_NAME
             ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-3:]
             skipped = f", so the {len(stranded)} runs that need it are skipped" if stranded else ""
-            summary = f"{job.name} failed with status {process.returncode}{skipped}. The end of {log}:"
+            how = f"failed with status {process.returncode}"
+            if process.returncode == -signal.SIGKILL:
+                how = "was killed, as the system does when it runs out of memory"
+            summary = f"{job.name} {how}{skipped}. The end of {log}:"
             self.observer.warn("\n  ".join([summary, *ending]))
+
+    def _tell_what_was_left_out(self, job: Job) -> None:
+        result = job.folder.result()
+        for note in result["data"].get("left_out", []) if result else []:
+            if note not in self.told:
+                self.told.add(note)
+                self.observer.warn(note)
 
     def stop(self) -> None:
         for _, process in self.running.values():

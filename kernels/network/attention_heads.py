@@ -62,6 +62,12 @@ class _SplitHeads(torch.autograd.Function):
         return joined, total(partials).flatten(), None
 
 
-def query_key_value(x: torch.Tensor, projection: nn.Linear, heads: int) -> tuple[torch.Tensor, ...]:
-    """`projection(x)` as three tensors of (images, heads, tokens, head width)."""
-    return _SplitHeads.apply(F.linear(x, projection.weight, projection.bias.detach()), projection.bias, heads)
+def query_key_value(
+    x: torch.Tensor, projection: nn.Linear, heads: int, cast_bias: torch.Tensor | None = None
+) -> tuple[torch.Tensor, ...]:
+    """`projection(x)` as three tensors of (images, heads, tokens, head width).
+
+    `cast_bias` is the projection's bias in the product's dtype, from a caller that casts many at once.
+    """
+    bias = (projection.bias if cast_bias is None else cast_bias).detach()
+    return _SplitHeads.apply(F.linear(x, projection.weight, bias), projection.bias, heads)

@@ -1,4 +1,4 @@
-"""The exact GELU fused with the bias before it."""
+"""GELU, to the precision of its dtype, fused with the bias before it."""
 
 from typing import Any
 
@@ -11,23 +11,38 @@ from fastecb.kernels.network.tiling import Tiling, tile_columns, tile_offsets, t
 
 
 @triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+def _tail(a: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """The chance that a standard normal exceeds `a >= 0`, as precisely as the `STORED` dtype can show.
+
+    The polynomials are minimax fits of its base-2 logarithm up to 6, and go on falling beyond. That for
+    bf16 is within 0.05% of it. That for float32 is within 3e-8, also when multiplied by `a`.
+    """
+    if STORED.is_fp64():
+        tail = 0.5 - 0.5 * tl.erf(a * 0.7071067811865476)
+    elif STORED.is_bf16():
+        log = (4.59379782e-3 - 2.09455301e-4 * a) * a - 4.35741178e-2
+        tail = tl.exp2(((log * a - 0.470895943) * a - 1.14633459) * a - 1)
+    else:
+        log = ((2.67303812e-5 - 1.71405876e-6 * a) * a - 1.30234393e-4) * a - 2.60699856e-4
+        log = (log * a + 7.20803504e-3) * a - 5.25825935e-2
+        tail = tl.exp2(((log * a - 0.459184923) * a - 1.15110721) * a - 1)
+    return tail
 
 
 @triton.jit
-def _forward(
+def gelu_forward(
     x: tl.tensor, bias: tl.tensor, output: tl.tensor, rows: tl.tensor,
     COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ACC: tl.constexpr,
 ) -> None:  # fmt: skip
     column, inside = tile_columns(COLUMNS, BLOCK_COLUMNS)
     offsets, mask = tile_offsets(tl.program_id(0), rows, column, COLUMNS, BLOCK_ROWS)
     value = tl.load(x + offsets, mask).to(ACC) + tl.load(bias + column, inside)[None, :]
-    tl.store(output + offsets, value * _normal_cdf(value), mask)
+    size = tl.abs(value)
+    tl.store(output + offsets, tl.maximum(value, 0) - size * _tail(size, output.dtype.element_ty), mask)
 
 
 @triton.jit
-def _backward(
+def gelu_backward(
     x: tl.tensor, bias: tl.tensor, grad: tl.tensor, x_grad: tl.tensor, partials: tl.tensor, rows: tl.tensor,
     COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ACC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -37,8 +52,10 @@ def _backward(
     for tile in tl.range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0), num_stages=3):
         offsets, mask = tile_offsets(tile, rows, column, COLUMNS, BLOCK_ROWS)
         value = tl.load(x + offsets, mask, 0).to(ACC) + offset
-        density = tl.exp(-0.5 * value * value) * 0.3989422804014327
-        result = tl.load(grad + offsets, mask, 0).to(ACC) * (_normal_cdf(value) + value * density)
+        size = tl.abs(value)
+        density = tl.exp2(-0.7213475204444817 * value * value - 1.3257480647361592)  # the normal's, in base 2
+        slope = _tail(size, x.dtype.element_ty) - size * density
+        result = tl.load(grad + offsets, mask, 0).to(ACC) * tl.where(value > 0, 1 - slope, slope)
         bias_grad += result
         tl.store(x_grad + offsets, result, mask)
     tl.store(partials + tl.program_id(0) * COLUMNS + column, tl.sum(bias_grad, 0), inside)
@@ -54,7 +71,10 @@ class _BiasGelu(torch.autograd.Function):
         x = x.contiguous()
         output = torch.empty_like(x)
         tiling = _tiling(x)
-        launch(_forward, tiling.tiles, x, bias, output, tiling.rows, **tiling.constants(x.dtype))
+        if x.dtype != torch.float64:  # more rows then share a bias, but `erf` has no registers to spare
+            tiling = tiling._replace(block_rows=8 * tiling.block_rows)
+        constants = tiling.constants(x.dtype)
+        launch(gelu_forward, tiling.tiles, x, bias, output, tiling.rows, **constants, num_warps=8)
         ctx.save_for_backward(x, bias)
         return output
 
@@ -65,8 +85,8 @@ class _BiasGelu(torch.autograd.Function):
         tiling = _tiling(x)
         partials = tiling.partials(x)
         launch(
-            _backward, tiling.strips, x, bias, grads[0].contiguous(), x_grad, partials, tiling.rows,
-            **tiling.constants(x.dtype), num_warps=8,
+            gelu_backward, tiling.strips, x, bias, grads[0].contiguous(), x_grad, partials, tiling.rows,
+            **tiling.constants(x.dtype),
         )  # fmt: skip
         return x_grad, total(partials)[0]
 

@@ -1,6 +1,6 @@
-"""A transformer's residual sum fused with the bias before it and the layer norm after it."""
+"""A transformer's residual sum fused with the bias and LayerScale before it and the layer norm after it."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -13,6 +13,14 @@ from fastecb.kernels.network.tiling import Tiling, tile_columns, tile_offsets, t
 WIDEST = 4096
 
 
+class Branch(NamedTuple):
+    """What a block adds to the stream: `(product + bias) * scale`."""
+
+    product: torch.Tensor
+    bias: torch.Tensor | None
+    scale: torch.Tensor | None
+
+
 @triton.jit
 def _standardise(
     value: tl.tensor, mask: tl.tensor, COLUMNS: tl.constexpr, EPS: tl.constexpr
@@ -23,37 +31,83 @@ def _standardise(
 
 
 @triton.jit
-def _forward(
-    stream: tl.tensor, branch: tl.tensor, branch_bias: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    summed: tl.tensor, normed: tl.tensor, rows: tl.tensor, EPS: tl.constexpr,
-    COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ACC: tl.constexpr,
-) -> None:  # fmt: skip
-    column, inside = tile_columns(COLUMNS, BLOCK_COLUMNS)
-    offsets, mask = tile_offsets(tl.program_id(0), rows, column, COLUMNS, BLOCK_ROWS)
-    value = tl.load(branch + offsets, mask, 0).to(ACC) + tl.load(branch_bias + column, inside, 0)[None, :]
-    value += tl.load(stream + offsets, mask, 0).to(ACC)
-    tl.store(summed + offsets, value, mask)
-    standard, _ = _standardise(value, mask, COLUMNS, EPS)
-    standard *= tl.load(weight + column, inside)[None, :]
-    tl.store(normed + offsets, standard + tl.load(bias + column, inside)[None, :], mask)
+def _row_of(
+    vector: tl.tensor | None, column: tl.tensor, inside: tl.tensor, ABSENT: tl.constexpr
+) -> tl.tensor:
+    return (
+        tl.full((1, 1), ABSENT, tl.float32)
+        if vector is None
+        else tl.load(vector + column, inside, 0)[None, :]
+    )
 
 
 @triton.jit
-def _backward(
+def _every(
+    tile: tl.tensor, offsets: tl.tensor, mask: tl.tensor, column: tl.tensor,
+    EVERY: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile's offsets and mask in a matrix that holds only one row in `EVERY`."""
+    if EVERY > 1:
+        row = (tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+        offsets, mask = (row // EVERY).to(tl.int64) * COLUMNS + column[None, :], mask & (row % EVERY == 0)
+    return offsets, mask
+
+
+@triton.jit
+def layer_norm_forward(
+    stream: tl.tensor, earlier: tl.tensor | None, earlier_bias: tl.tensor | None,
+    earlier_scale: tl.tensor | None, branch: tl.tensor, branch_bias: tl.tensor | None,
+    scale: tl.tensor | None, weight: tl.tensor, bias: tl.tensor, summed: tl.tensor | None, normed: tl.tensor,
+    rows: tl.tensor, PERIOD: tl.constexpr, EVERY: tl.constexpr, EPS: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ACC: tl.constexpr,
+) -> None:  # fmt: skip
+    """Programs walk many tiles, or the parameters would be a third of all that they move."""
+    column, inside = tile_columns(COLUMNS, BLOCK_COLUMNS)
+    earlier_offset, offset = _row_of(earlier_bias, column, inside, 0), _row_of(branch_bias, column, inside, 0)
+    earlier_factor, factor = _row_of(earlier_scale, column, inside, 1), _row_of(scale, column, inside, 1)
+    gain, shift = _row_of(weight, column, inside, 1), _row_of(bias, column, inside, 0)
+    stages: tl.constexpr = 3 if BLOCK_COLUMNS <= 1024 else 1  # wider rows would fill the shared memory
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0), num_stages=stages):
+        offsets, mask = tile_offsets(tile, rows, column, COLUMNS, BLOCK_ROWS)
+        if PERIOD is None:
+            value = tl.load(stream + offsets, mask, 0).to(ACC)
+        else:
+            row = (tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)) % PERIOD
+            value = tl.load(stream + row[:, None] * COLUMNS + column[None, :], mask, 0).to(ACC)
+        if earlier is not None:
+            value += (tl.load(earlier + offsets, mask, 0).to(ACC) + earlier_offset) * earlier_factor
+        value += (tl.load(branch + offsets, mask, 0).to(ACC) + offset) * factor
+        if summed is not None:
+            places, wanted = _every(tile, offsets, mask, column, EVERY, COLUMNS, BLOCK_ROWS)
+            tl.store(summed + places, value, wanted)
+        standard, _ = _standardise(value, mask, COLUMNS, EPS)
+        tl.store(normed + offsets, standard * gain + shift, mask)
+
+
+@triton.jit
+def layer_norm_backward(
     summed: tl.tensor, weight: tl.tensor, summed_grad: tl.tensor, normed_grad: tl.tensor,
+    branch: tl.tensor | None, branch_bias: tl.tensor | None, scale: tl.tensor | None,
     stream_grad: tl.tensor, branch_grad: tl.tensor, partials: tl.tensor, rows: tl.tensor, EPS: tl.constexpr,
-    COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ACC: tl.constexpr,
+    EVERY: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ACC: tl.constexpr,
 ) -> None:  # fmt: skip
     column, inside = tile_columns(COLUMNS, BLOCK_COLUMNS)
     gain = tl.load(weight + column, inside, 0)[None, :]
     branch_bias_grad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), ACC)
     weight_grad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), ACC)
     bias_grad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), ACC)
+    if scale is not None:
+        factor = tl.load(scale + column, inside, 0)
+        scale_grad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), ACC)
     for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0)):
         offsets, mask = tile_offsets(tile, rows, column, COLUMNS, BLOCK_ROWS)
         value = tl.load(summed + offsets, mask, 0).to(ACC)
         upstream = tl.load(normed_grad + offsets, mask, 0).to(ACC)
-        grad = tl.load(summed_grad + offsets, mask, 0).to(ACC)
+        places, wanted = _every(tile, offsets, mask, column, EVERY, COLUMNS, BLOCK_ROWS)
+        grad = tl.load(summed_grad + places, wanted, 0).to(ACC)
+        if scale is not None:
+            unscaled = tl.load(branch + offsets, mask, 0).to(ACC)
         standard, inverse_std = _standardise(value, mask, COLUMNS, EPS)
         weight_grad += upstream * standard
         bias_grad += upstream
@@ -62,9 +116,17 @@ def _backward(
         grad += (upstream - common / COLUMNS) * inverse_std
         branch_bias_grad += grad
         tl.store(stream_grad + offsets, grad, mask)
+        if scale is not None:
+            scale_grad += grad * unscaled
+            grad *= factor[None, :]
         tl.store(branch_grad + offsets, grad, mask)
-    partials += tl.program_id(0) * 3 * COLUMNS + column
-    tl.store(partials, tl.sum(branch_bias_grad, 0), inside)
+    partials += tl.program_id(0) * (3 if scale is None else 4) * COLUMNS + column
+    column_grad = tl.sum(branch_bias_grad, 0)
+    if scale is not None:
+        through_bias = column_grad * tl.load(branch_bias + column, inside, 0)
+        tl.store(partials + 3 * COLUMNS, tl.sum(scale_grad, 0) + through_bias, inside)
+        column_grad *= factor
+    tl.store(partials, column_grad, inside)
     tl.store(partials + COLUMNS, tl.sum(weight_grad, 0), inside)
     tl.store(partials + 2 * COLUMNS, tl.sum(bias_grad, 0), inside)
 
@@ -73,39 +135,90 @@ def _whole_rows(x: torch.Tensor) -> Tiling:
     return Tiling.of(x.numel() // x.shape[-1], x.shape[-1], WIDEST)
 
 
+def _strips(tiling: Tiling) -> tuple[int, int]:
+    """Half the usual number: each program has eight warps, and whole rows of parameters and sums to move."""
+    return triton.cdiv(tiling.strips[0], 2), 1
+
+
+def _forward(
+    stream: torch.Tensor, branches: list[Branch], norm: tuple[torch.Tensor, torch.Tensor, float],
+    sums: Literal["all", "first", "none"],
+) -> tuple[Any, torch.Tensor]:  # fmt: skip
+    *earlier, last = (part._replace(product=part.product.contiguous()) for part in branches)
+    stream, normed = stream.contiguous(), torch.empty_like(last.product)
+    shape, every = (normed[:, :1].shape, normed.shape[1]) if sums == "first" else (normed.shape, 1)
+    summed = None if sums == "none" else stream.new_empty(shape)
+    tiling, (weight, bias, eps) = _whole_rows(normed), norm
+    launch(
+        layer_norm_forward, _strips(tiling), stream, *(earlier[0] if earlier else [None] * 3), *last, weight,
+        bias, summed, normed, tiling.rows, PERIOD=None if stream.shape == normed.shape else stream.shape[-2],
+        EVERY=every, EPS=eps, **tiling.constants(stream.dtype), num_warps=8,
+    )  # fmt: skip
+    return summed, normed
+
+
 class _AddLayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: torch.Tensor, branch: torch.Tensor, branch_bias: torch.Tensor,
-        weight: torch.Tensor, bias: torch.Tensor, eps: float,
+        ctx: Any, stream: torch.Tensor, branch: torch.Tensor, branch_bias: torch.Tensor | None,
+        weight: torch.Tensor, bias: torch.Tensor, scale: torch.Tensor | None, eps: float, first_only: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-        stream, branch = stream.contiguous(), branch.contiguous()
-        summed, normed = torch.empty_like(stream), torch.empty_like(branch)
-        tiling = _whole_rows(stream)
-        launch(
-            _forward, tiling.tiles, stream, branch, branch_bias, weight, bias, summed, normed, tiling.rows,
-            EPS=eps, **tiling.constants(stream.dtype),
-        )  # fmt: skip
-        ctx.save_for_backward(summed, weight)
+        branch = branch.contiguous()
+        summed, normed = _forward(stream, [Branch(branch, branch_bias, scale)], (weight, bias, eps), "all")
+        # Only the scale's gradient needs the branch, so without one it is neither kept nor read again.
+        ctx.save_for_backward(
+            summed, weight, *([None] * 3 if scale is None else [branch, branch_bias, scale])
+        )
         ctx.eps = eps
-        return summed, normed
+        return summed[:, :1].clone() if first_only else summed, normed
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        summed, weight = ctx.saved_tensors
+        summed, weight, branch, branch_bias, scale = ctx.saved_tensors
         summed_grad, normed_grad = (grad.contiguous() for grad in grads)
         stream_grad, branch_grad = torch.empty_like(summed), torch.empty_like(normed_grad)
         tiling = _whole_rows(summed)
-        partials = tiling.partials(summed, 3)
+        grid = _strips(tiling)
+        partials = tiling.partials(summed, 3 if scale is None else 4)[: grid[0]]
         launch(
-            _backward, tiling.strips, summed, weight, summed_grad, normed_grad, stream_grad, branch_grad,
-            partials, tiling.rows, EPS=ctx.eps, **tiling.constants(summed.dtype), num_warps=8,
+            layer_norm_backward, grid, summed, weight, summed_grad, normed_grad, branch, branch_bias,
+            scale, stream_grad, branch_grad, partials, tiling.rows, EPS=ctx.eps,
+            EVERY=summed.numel() // summed_grad.numel(), **tiling.constants(summed.dtype), num_warps=8,
         )  # fmt: skip
-        return stream_grad, branch_grad, *total(partials), None
+        sums = total(partials)
+        branch_bias_grad = sums[0] if ctx.needs_input_grad[2] else None
+        scale_grad = None if scale is None else sums[3]
+        return stream_grad, branch_grad, branch_bias_grad, sums[1], sums[2], scale_grad, None, None
 
 
 def add_layer_norm(
-    stream: torch.Tensor, branch: torch.Tensor, branch_bias: torch.Tensor, norm: nn.LayerNorm
+    stream: torch.Tensor,
+    branch: torch.Tensor,
+    branch_bias: torch.Tensor | None,
+    norm: nn.LayerNorm,
+    scale: torch.Tensor | None = None,
+    *,
+    first_only: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`stream + branch + branch_bias` in the stream's dtype, and its `norm` in the branch's."""
-    return _AddLayerNorm.apply(stream, branch, branch_bias, norm.weight, norm.bias, norm.eps)
+    """`stream + (branch + branch_bias) * scale` in the stream's dtype, and its `norm` in the branch's.
+
+    A stream of one image serves every image of the branch. A scale needs a bias. With `first_only` the sum
+    is that of each image's first token, so no gradient is padded with zeros for the others.
+    """
+    return _AddLayerNorm.apply(
+        stream, branch, branch_bias, norm.weight, norm.bias, scale, norm.eps, first_only
+    )
+
+
+def peek_layer_norm(stream: torch.Tensor, branch: Branch, norm: nn.LayerNorm) -> torch.Tensor:
+    """With no graph: `add_layer_norm`'s norm alone. The sum is left to `add_two_layer_norm`."""
+    return _forward(stream, [branch], (norm.weight, norm.bias, norm.eps), "none")[1]
+
+
+def add_two_layer_norm(
+    stream: torch.Tensor, first: Branch, second: Branch, norm: nn.LayerNorm, *, first_only: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With no graph: `add_layer_norm` of two branches in turn."""
+    return _forward(
+        stream, [first, second], (norm.weight, norm.bias, norm.eps), "first" if first_only else "all"
+    )

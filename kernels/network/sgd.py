@@ -5,23 +5,22 @@ import triton
 import triton.language as tl
 
 from fastecb.kernels.launch import launch, uses_kernels
-
-BOOST = 10
-BLOCK = 2048
+from fastecb.kernels.network.gradients import ALIGNMENT, BLOCK, Gradients, gradient_arguments, load_block
+from fastecb.kernels.network.rates import Rates, rate_at
 
 
 @triton.jit
-def _step(
-    weights: tl.tensor, grads: tl.tensor, velocity: tl.tensor, copy: tl.tensor, rate: tl.tensor,
-    size: tl.tensor, boost_from: tl.tensor,
-    MOMENTUM: tl.constexpr, DECAY: tl.constexpr, BOOST: tl.constexpr, BLOCK: tl.constexpr,
+def _nesterov_step(
+    weights: tl.tensor, grads: tl.tensor, blocks: tl.tensor, velocity: tl.tensor, copy: tl.tensor,
+    base: tl.tensor, starts: tl.tensor, scales: tl.tensor, size: tl.tensor,
+    MOMENTUM: tl.constexpr, DECAY: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = index < size
+    index, mask, grad = load_block(grads, blocks, size, weights.dtype.element_ty, BLOCK, ALIGNMENT)
     weight = tl.load(weights + index, mask)
-    grad = tl.load(grads + index, mask) + weight * DECAY
+    grad += weight * DECAY
     speed = tl.load(velocity + index, mask) * MOMENTUM + grad
-    weight -= tl.load(rate) * tl.where(index < boost_from, 1, BOOST) * (grad + speed * MOMENTUM)
+    weight -= rate_at(index, base, starts, scales, GROUPS) * (grad + speed * MOMENTUM)
     tl.store(velocity + index, speed, mask)
     tl.store(weights + index, weight, mask)
     if copy is not None:
@@ -30,30 +29,28 @@ def _step(
 
 def nesterov_step(
     weights: torch.Tensor,
-    grads: torch.Tensor,
+    grads: Gradients,
     velocity: torch.Tensor,
     copy: torch.Tensor | None,
-    rate: torch.Tensor,
+    rates: Rates,
     *,
     momentum: float,
     weight_decay: float,
-    boost_from: int,
 ) -> None:
-    """Update `weights`, `velocity` and `copy` in place; `grads` is scratch afterwards.
-
-    `rate` is a 0-d tensor, so that a CUDA graph does not freeze it. Elements from `boost_from` on
-    take `BOOST` times the rate.
-    """
+    """Update `weights`, `velocity` and `copy` in place; `grads` is scratch afterwards."""
     if uses_kernels(weights):
+        programs, *gradients = gradient_arguments(grads)
         launch(
-            _step, (triton.cdiv(len(weights), BLOCK),), weights, grads, velocity, copy, rate, len(weights),
-            boost_from, MOMENTUM=momentum, DECAY=weight_decay, BOOST=BOOST, BLOCK=BLOCK, num_warps=8,
+            _nesterov_step, (programs,), weights, *gradients, velocity, copy,
+            rates.base, rates.starts, rates.scales, len(weights),
+            MOMENTUM=momentum, DECAY=weight_decay, GROUPS=len(rates.groups),
+            BLOCK=BLOCK, ALIGNMENT=ALIGNMENT, num_warps=8,
         )  # fmt: skip
         return
+    assert isinstance(grads, torch.Tensor)
     grads.add_(weights, alpha=weight_decay)
     torch.add(grads, velocity, alpha=momentum, out=velocity)
     grads.add_(velocity, alpha=momentum)
-    grads[boost_from:] *= BOOST
-    weights.addcmul_(grads, rate, value=-1)
+    weights.addcmul_(rates.scale_(grads), rates.base, value=-1)
     if copy is not None:
         copy.copy_(weights)

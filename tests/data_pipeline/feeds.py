@@ -8,10 +8,22 @@ import torch
 
 from fastecb.data_pipeline.backends import has_dali, open_backend
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.plan import MAGNITUDES, VIEWS, Planner
+from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.preview import to_pixels
+from fastecb.data_pipeline.views import PAPER_VIEWS
 
 CPU = torch.device("cpu")
+# Four of each image, out of order.
+MANY_VIEWS = (
+    "strong2",
+    "labeled_strong",
+    "plain",
+    "labeled",
+    "labeled_plain",
+    "strong",
+    "weak3",
+    "labeled_weak2",
+)
 needs_dali = pytest.mark.skipif(not has_dali(), reason="DALI is not installed")
 every_backend = pytest.mark.parametrize("name", ["pillow", "cache", pytest.param("dali", marks=needs_dali)])
 
@@ -24,10 +36,10 @@ def backend_for(name, splits, size=28, device=CPU, dtype=torch.float32, workers=
 
 
 def snapshot(batch):
-    return {name: tensor.clone() for name, tensor in vars(batch).items() if tensor is not None}
+    return {name: tensor.clone() for name, tensor in batch.tensors().items()}
 
 
-def batches(backend, planner, start, stop, phase="adapt", views=VIEWS):
+def batches(backend, planner, start, stop, phase="adapt", views=PAPER_VIEWS):
     made = []
     with backend.feed(planner, phase, start, stop, views) as feed:
         for _ in range(start, stop):
@@ -56,11 +68,13 @@ class OneOperation(Planner):
         super().__init__(*args)
         self.operation = operation
 
-    def plan(self, phase, step):
-        plan = super().plan(phase, step)
-        operations, magnitudes = np.zeros_like(plan.operations), np.zeros_like(plan.magnitudes)
+    def plan(self, *arguments):
+        plan = super().plan(*arguments)
+        drawn = plan.distortions["strong"]
+        operations, magnitudes = np.zeros_like(drawn.operations), np.zeros_like(drawn.magnitudes)
         rows = np.arange(len(operations))
         low, high = MAGNITUDES.get(self.operation, (0, 0))
         operations[rows, rows % 3] = self.operation
         magnitudes[rows, rows % 3] = low + (high - low) * (rows + 0.37) / len(rows)
-        return dataclasses.replace(plan, operations=operations, magnitudes=magnitudes)
+        strong = drawn._replace(operations=operations, magnitudes=magnitudes)
+        return dataclasses.replace(plan, distortions={"strong": strong})

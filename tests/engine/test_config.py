@@ -16,9 +16,9 @@ def loaded(tmp_path, text=CLEAN, *overrides, encoding="utf-8"):
 
 
 def test_defaults_are_the_papers():
-    config = Config()
+    config, method = Config(), load_config("demo").method.settings
     assert (config.optimizer.vit_lr, config.optimizer.cnn_lr, config.optimizer.head_lr) == (1e-4, 1e-3, 1e-2)
-    assert (config.method.tau_vit, config.method.tau_cnn, config.schedule.batch_size) == (0.6, 0.9, 32)
+    assert (method["tau_vit"], method["tau_cnn"], config.schedule.batch_size) == (0.6, 0.9, 32)
     assert (config.steps("warmup"), config.steps("adapt")) == (100_000, 50_000)
 
 
@@ -99,4 +99,4 @@ def test_a_threshold_shapes_only_the_adaptation_and_its_length_shapes_nothing(ta
     changed = build_config(base.to_dict(), {"method.tau_vit": tau, "schedule.adapt_steps": steps})
     assert from_dict(changed.to_dict()) == changed
     assert not differences(base, changed, "warmup")
-    assert len(differences(base, changed)) == (tau != base.method.tau_vit)
+    assert len(differences(base, changed)) == (tau != base.method.settings["tau_vit"])

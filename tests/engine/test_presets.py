@@ -7,14 +7,15 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.feeding_images import write_images
-from fastecb.data_pipeline.lists import read_lists
-from fastecb.engine import config_reference, run
+from fastecb.data_pipeline.datasets.lists import read_lists
+from fastecb.engine import config_reference
 from fastecb.engine.config import shaping
 from fastecb.engine.config_loading import PRESETS, load_config
-from fastecb.engine.deployed import DeployedModel
+from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.reporting.published import DATA_SETS
-from fastecb.engine.run_folder import RunFolder
-from fastecb.engine.task import load_task
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.training import run
+from fastecb.engine.training.task import load_task
 from tests import toy
 from tests.engine.commands import fastecb
 
@@ -58,6 +59,7 @@ def two_steps(name, folder):
     return run.train(load_config(name, small | {"data.lists": folder / "lists"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTINCT)
 def test_a_preset_takes_two_steps_with_its_real_architectures(name, tmp_path):
     try:
@@ -76,14 +78,17 @@ def test_a_preset_has_the_papers_models_and_schedule(name):
     assert config.model.resnet_variant == ("timm" if config.model.cnn == "alexnet" else "authors")
     assert config.model.vit.startswith("vit_base_patch16_224.")
     assert (config.schedule.warmup_steps, config.schedule.adapt_steps) == (100_000, 50_000)
-    assert not config.schedule.oracle
+    assert not config.schedule.oracle and not config.schedule.head_start_steps
+    assert config.data.shots or config.schedule.selection == "last"
 
 
 @pytest.mark.parametrize("name", PAPER)
 def test_a_presets_lists_parse_to_the_right_counts(name, shared_data):
     data = load_config(name).data
-    listing = read_lists(shared_data / data.lists.removeprefix("data/"), data.source, data.target, data.shots)
-    assert tuple(map(len, listing)) == PAPER[name][1:]
+    listing = read_lists(
+        shared_data / data.lists.removeprefix("data/"), data.sources, data.target, data.shots
+    )
+    assert tuple(map(len, listing[:6])) == PAPER[name][1:]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,7 @@ def test_every_domains_lists_have_the_sizes_that_reports_know_them_by(dataset, l
     known = DATA_SETS[dataset]
     names = [name for name in known.domains if "world" not in name.lower()]
     for source, target in zip(names, names[1:] + names[:1], strict=True):
-        listing = read_lists(shared_data / "lists" / lists, source, target, shots)
+        listing = read_lists(shared_data / "lists" / lists, [source], target, shots)
         assert len(listing.classes) == known.classes
         assert len(listing.source) == known.domains[source].train
         assert len(listing.labeled_target) == shots * known.classes

@@ -1,0 +1,111 @@
+"""The teacher alone: on targets that lack classes, have a long tail or unknown ones, and with labels."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from benchmarks.adaptation_tasks import domain_folder
+from fastecb.engine.adapting.planning import RECIPE
+from fastecb.engine.config_loading import build_config
+from fastecb.engine.models.building import build_modules, load_initial_weights
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.teaching.labeling import label_target
+from fastecb.engine.teaching.probe import Labeled
+from fastecb.engine.teaching.suggestions import worth_labeling
+from fastecb.engine.teaching.variants import VARIANTS, Task
+from fastecb.engine.training.distributed import World, choose_device
+from fastecb.engine.training.feeding import open_task_backend
+from fastecb.engine.training.head_start import read_features
+from fastecb.engine.training.learner import Learner
+from fastecb.engine.training.task import load_task
+
+IMAGE_SIZE, FIRST_CLASSES, TAIL, UNKNOWN_CLASSES = 112, 8, 33, 10
+LABELS_PER_CLASS, SEEDS = (1, 3), 5
+Rows = list[dict[str, Any]]
+
+
+def domains(data: Path, source: str, target: str) -> tuple[Labeled, Labeled]:
+    """The small teacher's features of both, in float32."""
+    task = {"data.root": domain_folder(data, source).parent, "data.source": source, "data.target": target}
+    sizes = {"data.shots": 0, "data.image_size": IMAGE_SIZE, "runtime.precision": "fp32"}
+    config = build_config(RECIPE, task, sizes)
+    splits, world = load_task(config), World(choose_device("auto"))
+    modules = build_modules(config.model, IMAGE_SIZE, len(splits.classes))
+    load_initial_weights(modules, config.model, IMAGE_SIZE)
+    learner = Learner(config, modules, world)
+    backend = open_task_backend(config, splits, world, learner.dtype, Observer())
+    first, second = (
+        Labeled(read_features(learner, backend, images, Observer()), torch.tensor(images.labels))
+        for images in (splits.source, splits.test)
+    )
+    return first, second
+
+
+def _rows(images: Labeled, chosen: Tensor) -> Labeled:
+    return Labeled(images.features[chosen], images.labels[chosen])
+
+
+def _task(source: Labeled, target: Labeled, shots: Tensor | None = None) -> tuple[Task, Tensor]:
+    """And the labels of its unlabelled images."""
+    is_shot = torch.isin(torch.arange(len(target.labels)), torch.arange(0) if shots is None else shots)
+    rest = _rows(target, ~is_shot)
+    return Task.of(source, _rows(target, is_shot), rest.features, int(source.labels.max()) + 1), rest.labels
+
+
+def _accuracy(probabilities: Tensor, labels: Tensor) -> float:
+    return 100 * float((probabilities.argmax(1) == labels).double().mean())
+
+
+def uneven_targets(source: Labeled, target: Labeled) -> Rows:
+    labels = target.labels
+    draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(0))
+    kept = {
+        "whole": labels >= 0,
+        f"first {FIRST_CLASSES} classes": labels < FIRST_CLASSES,
+        f"{TAIL}:1 tail": draws < TAIL ** (-labels / labels.max()),
+    }
+    rows = []
+    for name, chosen in kept.items():
+        task, truth = _task(source, _rows(target, chosen))
+        each = {variant: _accuracy(label_target(task, variant).probabilities, truth) for variant in VARIANTS}
+        found = label_target(task)
+        rows.append(
+            {"target": name, "images": len(truth), **each, "chosen": found.variant}
+            | {"auto": each[found.variant], "left out, %": 100 * float(found.is_far.double().mean())}
+        )
+    return rows
+
+
+def suggested_labels(source: Labeled, target: Labeled) -> Rows:
+    """Each pair of teachers is scored on the images that neither was given."""
+    rows = []
+    for count in (per_class * (int(source.labels.max()) + 1) for per_class in LABELS_PER_CLASS):
+        scores = torch.zeros(SEEDS, 2)
+        for seed in range(SEEDS):
+            drawn = torch.randperm(len(target.labels), generator=torch.Generator().manual_seed(seed))[:count]
+            picks = (worth_labeling(target.features[:0], target.features, count, seed), drawn)
+            numbers = torch.arange(len(target.labels))
+            for column, shots in enumerate(picks):
+                task, truth = _task(source, target, shots)
+                fair = ~torch.isin(numbers[~torch.isin(numbers, shots)], torch.cat(picks))
+                scores[seed, column] = _accuracy(label_target(task).probabilities[fair], truth[fair])
+        suggested, random = scores.mean(0).tolist()
+        wins = f"{int((scores[:, 0] > scores[:, 1]).sum())} of {SEEDS}"
+        rows.append({"labels": count, "suggested": suggested, "random": random, "seeds won": wins})
+    return rows
+
+
+def unknown_classes(source: Labeled, target: Labeled) -> Rows:
+    known = int(source.labels.max()) + 1 - UNKNOWN_CLASSES
+    task, truth = _task(_rows(source, source.labels < known), target)
+    found, is_unknown = label_target(task), truth >= known
+    return [
+        {
+            "AUROC, %": 100 * float(roc_auc_score(is_unknown, found.strangeness)),
+            "unknown left out, %": 100 * float(found.is_far[is_unknown].double().mean()),
+            "known left out, %": 100 * float(found.is_far[~is_unknown].double().mean()),
+        }
+    ]

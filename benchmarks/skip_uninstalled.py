@@ -1,0 +1,48 @@
+"""A pytest plugin for the GPU check, whose machine may have only `REQUIRED` and what those depend on.
+
+A test, or a file of tests, that fails for want of any other package is skipped under that package's name.
+"""
+
+import re
+from collections.abc import Generator
+from importlib.util import find_spec
+from typing import TypeVar
+
+import pytest
+
+# Each distribution's import name.
+REQUIRED = {
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "Triton": "triton",
+    "timm": "timm",
+    "safetensors": "safetensors",
+    "PyYAML": "yaml",
+    "filelock": "filelock",
+    "TensorBoard": "tensorboard",
+    "pytest": "pytest",
+    "pytest-xdist": "xdist",
+    "hypothesis": "hypothesis",
+}
+REASON = "not installed: "
+
+Report = TypeVar("Report", pytest.CollectReport, pytest.TestReport)
+
+
+def _excused(report: Report) -> Report:
+    if report.failed:
+        # From the text, which also holds the errors of a test's child processes.
+        names = re.findall(r"No module named '(\w+)", report.longreprtext + report.capstderr)
+        if absent := [name for name in names if name not in REQUIRED.values() and not find_spec(name)]:
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, REASON + absent[0])
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    return _excused((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    return _excused((yield))

@@ -1,0 +1,1 @@
+"""Which images a task has, and their labels."""

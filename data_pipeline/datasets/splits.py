@@ -1,0 +1,187 @@
+"""Which images a task trains, selects and tests on."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastecb.data_pipeline.datasets.columns import Columns
+from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, Shots, left_out
+from fastecb.data_pipeline.datasets.lists import write_lists
+from fastecb.data_pipeline.datasets.locating import Locator
+from fastecb.data_pipeline.datasets.sheet import with_sheet
+from fastecb.data_pipeline.datasets.sources import read_listing
+
+if TYPE_CHECKING:
+    from fastecb.data_pipeline.images.survey import Survey
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    paths: tuple[Path, ...] = field(repr=False)
+    labels: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, rows: np.ndarray) -> "ImageSet":
+        labels = None if self.labels is None else self.labels[rows]
+        return ImageSet(tuple(self.paths[row] for row in rows.tolist()), labels)
+
+    def without(self, other: "ImageSet") -> "ImageSet":
+        dropped = set(other.paths)
+        return self.take(np.flatnonzero([path not in dropped for path in self.paths]))
+
+    def holds_same(self, other: "ImageSet") -> bool:
+        """The same images with the same labels, in any order."""
+        assert self.labels is not None and other.labels is not None
+        ours = set(zip(self.paths, self.labels.tolist(), strict=True))
+        return len(self) == len(other) and ours == set(zip(other.paths, other.labels.tolist(), strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """`unlabeled` carries no labels, so that test labels cannot reach training."""
+
+    classes: tuple[str, ...]
+    source: ImageSet
+    labeled_target: ImageSet
+    unlabeled: ImageSet
+    validation: ImageSet
+    test: ImageSet  # Neither trained on with its label nor used to choose the model.
+    whole_test: ImageSet  # With the validation images that the test list holds, as the field scores it.
+    source_name: str
+    target_name: str
+    shots: Shots
+    # The source's and the target's images, each once, in an order that no seed or shot count changes.
+    domains: tuple[tuple[Path, ...], tuple[Path, ...]] = field(repr=False)
+    listing: Listing = field(repr=False)
+    locator: Locator = field(repr=False)
+    notes: tuple[str, ...] = ()  # What was left out.
+    bit_depth: int | None = None
+    as_format_1: bool = False  # Read as a run that began in that format read it.
+    survey: "Survey | None" = field(default=None, repr=False)
+
+    @cached_property
+    def paths(self) -> tuple[Path, ...]:
+        """Both domains in a row. Plans and backends refer to an image by its number here."""
+        return self.domains[0] + self.domains[1]
+
+    @cached_property
+    def _number_of(self) -> dict[Path, int]:
+        return {path: number for number, path in enumerate(self.paths)}
+
+    def numbers(self, paths: Iterable[Path]) -> np.ndarray:
+        return np.array([self._number_of[path] for path in paths], dtype=np.int64)
+
+    def digests(self, images: ImageSet) -> np.ndarray:
+        """Of each file's content."""
+        assert self.survey is not None
+        return self.survey.digests[self.numbers(images.paths)]
+
+    def entries(self) -> dict[Path, Entry]:
+        """The first entry of each image, with its name, and the line that gave it if there is one."""
+        listing = self.listing
+        lists = (listing.test, listing.validation, listing.unlabeled, listing.labeled_target, listing.source)
+        return {self.locator.image(entry.name): entry for entries in lists for entry in entries}
+
+    def fingerprint(self) -> str:
+        """Of the names and labels that shape training and selection, wherever the root lies."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        labeled = (self.listing.source, self.listing.labeled_target, self.listing.validation)
+        described: list[object] = [[(entry.name, entry.label) for entry in entries] for entries in labeled]
+        described.append([entry.name for entry in self.listing.unlabeled])
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+    def save_lists(self, folder: Path) -> None:
+        """Write the task in the field's format, for `data.lists` to read back."""
+        write_lists(folder, self.listing, self.source_name, self.target_name, self.shots)
+
+    def without_copies(self, survey: "Survey") -> "Splits":
+        """With nothing scored that the model learnt from or was chosen by under another name."""
+        splits = replace(self, survey=survey)
+        trained_on = np.concatenate([splits.digests(self.source), splits.digests(self.labeled_target)])
+        notes = list(self.notes)
+
+        def less(images: ImageSet, digests: np.ndarray, what: str = "") -> ImageSet:
+            is_copy = np.isin(splits.digests(images), digests)
+            if what:
+                notes.extend(left_out(what, [str(p) for p in images.take(np.flatnonzero(is_copy)).paths]))
+            return images.take(np.flatnonzero(~is_copy)) if is_copy.any() else images
+
+        validation = self.validation
+        if not self.as_format_1:  # which has been choosing by them all
+            validation = less(validation, trained_on, "validation images that are copies of labelled ones")
+        whole_test = less(self.whole_test, trained_on, "test images that are copies of labelled ones")
+        test = less(self.test, trained_on)
+        test = less(test, splits.digests(validation), "test images that are copies of validation images")
+        return replace(splits, validation=validation, test=test, whole_test=whole_test, notes=tuple(notes))
+
+
+def load_splits(
+    root: Path,
+    lists: Path | None,
+    source: str | Sequence[str],
+    target: str,
+    shots: Shots,
+    seed: int,
+    *,
+    columns: Columns = Columns(),  # noqa: B008
+    stored: Path | None = None,
+    as_format_1: bool = False,
+    sheet: Path | None = None,
+) -> Splits:
+    """Read the split lists in `lists`, or else draw the shots from folders or tables. No image is opened.
+
+    `stored` is the folder of the data sets that were given in Python.
+    """
+    sources, locator = [source] if isinstance(source, str) else source, Locator(root, stored)
+    listing = read_listing(locator, lists, sources, target, shots, seed, columns, as_format_1)
+    listing = with_sheet(listing, sheet, locator) if sheet else listing
+    return replace(splits_of(listing, locator, "+".join(sources), target, shots), as_format_1=as_format_1)
+
+
+def splits_of(listing: Listing, locator: Locator, source: str, target: str, shots: Shots) -> Splits:
+    trained_on = {entry.name for entry in (*listing.source, *listing.labeled_target)}
+    listing = listing._replace(
+        validation=[entry for entry in listing.validation if entry.name not in trained_on],
+        test=[entry for entry in listing.test if entry.label != NO_LABEL],
+    )
+    leaked = [entry.origin or entry.name for entry in listing.test if entry.name in trained_on]
+    whole_test = list({e.name: e for e in listing.test if e.name not in trained_on}.values())
+    chose = {entry.name for entry in listing.validation}
+
+    def image_set(entries: list[Entry], labeled: bool = True) -> ImageSet:
+        labels = np.array([entry.label for entry in entries], dtype=np.int64) if labeled else None
+        return ImageSet(tuple(locator.image(entry.name) for entry in entries), labels)
+
+    def domain(*lists: list[Entry]) -> tuple[Path, ...]:
+        return tuple(sorted({locator.image(entry.name) for entries in lists for entry in entries}, key=str))
+
+    return Splits(
+        classes=listing.classes,
+        source=image_set(listing.source),
+        labeled_target=image_set(listing.labeled_target),
+        unlabeled=image_set(listing.unlabeled, labeled=False),
+        validation=image_set(listing.validation),
+        test=image_set([entry for entry in whole_test if entry.name not in chose]),
+        whole_test=image_set(whole_test),
+        source_name=source,
+        target_name=target,
+        shots=shots,
+        domains=(
+            domain(listing.source),
+            domain(listing.labeled_target, listing.unlabeled, listing.validation, listing.test),
+        ),
+        listing=listing,
+        locator=locator,
+        notes=(*listing.notes, *left_out("test images that are trained on with their labels", leaked)),
+    )

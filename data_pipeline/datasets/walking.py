@@ -1,0 +1,63 @@
+"""Finding the images under a folder, and all else that lies there."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.formats import SUFFIXES
+
+JUNK = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+# Among what is left out, these may hide images.
+DEAD_LINKS, UNLISTABLE = "dead links", "folders that cannot be listed"
+
+
+class Found(NamedTuple):
+    """Paths under the folder, with forward slashes, sorted part by part."""
+
+    images: list[str]
+    others: dict[str, list[str]]  # By what they are.
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def find_images(folder: Path) -> list[Path]:
+    return [folder / name for name in walk(folder).images]
+
+
+def walk(folder: Path) -> Found:
+    """Links are followed. Hidden files and what file managers leave behind are not even counted."""
+    found = Found([], {})
+    _walk(folder, "", frozenset(), found)
+    return found
+
+
+def _walk(folder: Path, prefix: str, ancestors: frozenset[str], found: Found) -> None:
+    def skip(what: str, name: str) -> None:
+        found.others.setdefault(what, []).append(name.rstrip("/"))
+
+    resolved = os.path.realpath(folder)
+    if resolved in ancestors:
+        skip("links back to a folder above", prefix)
+        return
+    try:
+        listed = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in JUNK]
+    except OSError as error:
+        if prefix:
+            skip(UNLISTABLE, prefix)
+            return
+        raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+    before = len(found.images)
+    for entry in sorted(listed, key=lambda entry: entry.name):
+        name = prefix + entry.name
+        is_dead = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110 (which never raises)
+        if not is_dead and entry.is_dir():
+            _walk(folder / entry.name, f"{name}/", ancestors | {resolved}, found)
+        elif is_image_name(name) and (is_dead or entry.is_file()):
+            found.images.append(name)  # A dead one is refused when it is read, as any missing image is.
+        else:
+            skip(DEAD_LINKS if is_dead else "files with no known image suffix", name)
+    if prefix and len(found.images) == before:
+        skip("folders with no images", prefix)

@@ -1,0 +1,99 @@
+"""Every image, decoded and resized once, in a file for each domain that later runs and other ranks reuse."""
+
+import os
+import shutil
+import weakref
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fastecb.data_pipeline.atomic import discard_leftovers, replacing
+from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.reading import open_image, resize_side, resize_to_square
+from fastecb.data_pipeline.images.survey import cache_folder, check_images
+from fastecb.data_pipeline.workers import Track, no_progress, prefetch, usable_cores
+
+Squarer = Callable[[Path], np.ndarray]
+
+
+def store_bytes(images: int, image_size: int) -> int:
+    return images * resize_side(image_size) ** 2 * 3
+
+
+class Store:
+    """The uint8 squares of `splits.paths`, built if they are missing or an image has changed."""
+
+    def __init__(
+        self, splits: Splits, image_size: int, cache_dir: Path | None, track: Track = no_progress
+    ) -> None:
+        survey = check_images(splits, track, cache_dir)
+        self.sizes, self.side = survey.sizes, resize_side(image_size)
+        self._source_count = len(splits.domains[0])
+        self._descriptors: list[int] = []
+
+        def square_of(path: Path) -> np.ndarray:
+            return resize_to_square(open_image(path, splits.bit_depth), image_size)
+
+        names = (splits.source_name, splits.target_name)
+        for name, paths, key in zip(names, splits.domains, survey.keys, strict=True):
+            file = cache_folder(cache_dir) / f"{self.side}px-{key}.squares"
+            try:
+                self._descriptors.append(_open_or_build(file, paths, square_of, image_size, name, track))
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write the image cache in {file.parent}: {error.strerror}. {_REMEDY}"
+                ) from error
+            weakref.finalize(self, os.close, self._descriptors[-1])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """Safe in any thread. Unlike a memory map, it waits for the disk without holding the GIL."""
+        squares = np.empty((len(numbers), self.side, self.side, 3), np.uint8)
+        for square, number in zip(squares, numbers.tolist(), strict=True):
+            in_target = number >= self._source_count
+            offset = (number - in_target * self._source_count) * square.nbytes
+            if os.preadv(self._descriptors[in_target], [square.data], offset) != square.nbytes:
+                raise InputError("The image cache was cut short during the run. Start again to rebuild it.")
+        return squares
+
+
+_REMEDY = "Make room there, name another folder in data.cache_dir, or set data.backend to dali or pillow."
+
+
+def _open_or_build(
+    file: Path, paths: tuple[Path, ...], square_of: Squarer, image_size: int, name: str, track: Track
+) -> int:
+    """Only a whole store ever has its final name, and only the holder of the lock writes or removes one."""
+    same_images = file.stem.rpartition("-")[0]
+    needed = store_bytes(len(paths), image_size)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_name(f"{same_images}.lock")):
+        if not file.exists() or file.stat().st_size != needed:
+            discard_leftovers(file.parent, same_images)
+            for outdated in file.parent.glob(f"{same_images}-*"):
+                outdated.unlink()
+            free = shutil.disk_usage(file.parent).free
+            if free < needed:
+                raise InputError(
+                    f"The image cache of {name} needs {needed / 1e9:.1f} GB, "
+                    f"but {file.parent} has {free / 1e9:.1f} GB free. {_REMEDY}"
+                )
+            _build(file, paths, square_of, f"Caching {name}", track)
+        return os.open(file, os.O_RDONLY)
+
+
+def _build(file: Path, paths: tuple[Path, ...], square_of: Squarer, description: str, track: Track) -> None:
+    cores = usable_cores()
+    with (
+        replacing(file, advice=_REMEDY) as scratch,
+        scratch.open("wb") as stream,
+        closing(prefetch(square_of, paths, cores, 8 * cores)) as squares,
+    ):
+        for square in track(squares, description, len(paths)):
+            stream.write(square.data)

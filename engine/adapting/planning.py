@@ -1,0 +1,176 @@
+"""From two domains and a budget to the config of a run."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastecb.data_pipeline.datasets.locating import STORED
+from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.adapting import budget, timing
+from fastecb.engine.adapting.sheets import collect_labels, store_labels
+from fastecb.engine.config import Config, walk, with_values
+from fastecb.engine.config_loading import build_config, flatten
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.training.distributed import choose_device
+from fastecb.engine.training.selection import WITHOUT_LABELS
+from fastecb.engine.training.task import load_task, store_datasets, with_absolute_paths
+
+MINUTES, MOST_MINUTES = 15.0, 525_600
+RECIPE = {
+    "data.shots": "all",
+    "model.vit": budget.SMALL,
+    "model.cnn": "resnet18.tv_in1k",
+    "model.cnn_kwargs": {"num_classes": 0},
+    "optimizer.rule": "adamw",
+    "optimizer.schedule": "cosine",
+    "optimizer.weight_decay": 0.05,
+    "optimizer.cnn_lr": 4e-4,
+    "optimizer.head_lr": 4e-3,
+    "optimizer.vit_lr": 5e-5,
+    "optimizer.adapt_lr_scale": 0.1,
+}
+BATCH_SIZES = {"cpu": 12, "cuda": 32}
+# What a run made from another keeps of it: its task, and all on which its features and weights depend.
+_KEPT = ("seed", "data.", "augmentation.", "model.", "runtime.precision")
+
+
+def plan_run(
+    source: Any,
+    target: Any,
+    overrides: Mapping[str, Any],
+    observer: Observer,
+    *,
+    minutes: float | None = None,
+    labels: Path | None = None,
+    earlier: Path | None = None,
+) -> Config:
+    """It is stored in the run folder. A run that has begun keeps the plan that it has."""
+    if minutes is not None and not (math.isfinite(minutes) and 0 < minutes <= MOST_MINUTES):
+        raise InputError(f"The budget is {minutes:g} minutes, but must be above 0 and at most a year.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(
+            "Each rank would make a plan of its own. Make one with `fastecb adapt --plan-only`, "
+            "and launch `fastecb train` on its config.yaml."
+        )
+    given = dict(flatten(overrides))
+    given |= _domains(source, target, given)
+    given.setdefault("output", _default_output(given, earlier))
+    folder = RunFolder(str(given["output"]))
+    if earlier and RunFolder(earlier).path.resolve() == folder.path.resolve():
+        raise InputError(f"A run made from {earlier} needs a folder of its own: choose another output.")
+
+    if has_begun := folder.config_file.exists() and folder.has_work():
+        layers = [folder.config().to_dict()]
+    else:
+        layers = [RECIPE, _kept_from(RunFolder(earlier)) if earlier else {}]
+    config = with_absolute_paths(build_config(*layers, given))
+    folder.check_compatible(config)
+    sheets = [RunFolder(earlier).config().data.labels if earlier else None, labels, given.get("data.labels")]
+    table = collect_labels([Path(sheet).expanduser().absolute() for sheet in sheets if sheet], config)
+    if has_begun:
+        if table:
+            store_labels(table, folder)
+        observer.note(f"Keeping the plan in {folder.config_file}. Another budget needs another output.")
+        return with_values(config, {"data.labels": folder.config().data.labels})
+
+    with folder.locked():
+        placed = {"data.labels": str(store_labels(table, folder))} if table else {}
+        fixed = {name: value for layer in (layers[1], given) for name, value in layer.items()}
+        planned = _fitted(with_values(config, placed), fixed, minutes or MINUTES, observer)
+        config = with_absolute_paths(build_config(RECIPE, planned, layers[1], given, placed))
+        folder.write_config(config)
+    observer.note(f"{describe(config, minutes or MINUTES)} It is stored in {folder.config_file}.")
+    return config
+
+
+def _domains(source: Any, target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths become names under the folder that holds both, unless `data.root` is given."""
+    named = {"data.source": source, "data.target": target}
+    if twice := named.keys() & given.keys():
+        raise InputError(f"{min(twice)} is given twice: as an argument, and as a setting.")
+    named = {key: os.fspath(one) if isinstance(one, os.PathLike) else one for key, one in named.items()}
+    named |= store_datasets({**given, **named})
+    paths = {
+        key: Path(os.path.abspath(Path(one).expanduser()))  # noqa: PTH100 (a link keeps its own name)
+        for key in ("data.source", "data.target")
+        if isinstance(one := named[key], str) and not one.startswith(STORED)
+    }
+    if "data.root" in given or not paths:
+        return named
+    if len(paths) == 1:  # beside a data set, or a list of domains
+        return named | {"data.root": os.curdir}
+    root = os.path.commonpath([path.parent for path in paths.values()])
+    return named | {key: str(path.relative_to(root)) for key, path in paths.items()} | {"data.root": root}
+
+
+def _default_output(given: Mapping[str, Any], earlier: Path | None) -> str:
+    if earlier:
+        return f"{RunFolder(earlier).path.resolve()}-labelled"
+    source, target = given["data.source"], given["data.target"]
+    names = [Path(str(name)).stem for name in (source if isinstance(source, list) else [source])]
+    return f"runs/{'+'.join(names)}-to-{Path(str(target)).stem}"
+
+
+def _kept_from(earlier: RunFolder) -> dict[str, Any]:
+    config = earlier.config()
+    if not earlier.model_file.is_file():
+        raise InputError(f"{earlier.path} has no model to start from: finish that run first.")
+    kept = {name: value for name, _, value in walk(config) if name.startswith(_KEPT)}
+    if config.model.vit is None:
+        raise InputError(f"{earlier.path} has no ViT to teach with. Leave it out, and give the labels alone.")
+    return kept | {
+        "data.labels": None,
+        "model.authors_checkpoint": None,
+        "model.cnn_weights": str(earlier.model_file.absolute()),
+    }
+
+
+def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: Observer) -> dict[str, Any]:
+    """The settings that depend on the data and the machine. Those in `fixed` are not for it to choose."""
+    if config.model.vit is None:
+        raise InputError("`adapt` needs a ViT as its teacher, but model.vit is null. Use `fastecb train`.")
+    splits = load_task(config, observer.track)
+    assert splits.survey is not None
+    ladder = budget.rungs(
+        float(np.median(splits.survey.sizes[splits.numbers(splits.unlabeled.paths)].max(1))),
+        config.model.vit if "model.vit" in fixed else None,
+        config.data.image_size if "data.image_size" in fixed else None,
+    )
+    timed = ladder[budget.LADDER.index(budget.USUAL)]
+    observer.note("Timing this machine.")
+    costs = timing.measure(
+        with_values(config, {"model.vit": timed.teacher, "data.image_size": timed.image_size})
+    )
+    usual_batch = BATCH_SIZES[choose_device(config.runtime.device).type]
+    work = budget.Work(
+        to_read=0 if _has_features(fixed) else len(splits.paths),
+        shots=len(splits.labeled_target),
+        unlabeled=len(splits.unlabeled),
+        scored=len(splits.validation) + len(splits.test),
+        batch_size=config.schedule.batch_size if "schedule.batch_size" in fixed else usual_batch,
+    )
+    plan = budget.choose_plan(ladder, timed, costs, work, 60 * minutes)
+    selection = "validation" if len(splits.validation) else WITHOUT_LABELS
+    return plan.settings() | {"schedule.batch_size": work.batch_size, "schedule.selection": selection}
+
+
+def _has_features(fixed: Mapping[str, Any]) -> bool:
+    weights = fixed.get("model.cnn_weights")
+    return bool(weights) and RunFolder(Path(str(weights)).parent).teacher_file.exists()
+
+
+def describe(config: Config, minutes: float) -> str:
+    schedule, model = config.schedule, config.model
+    adaptation = (
+        f"{schedule.adapt_steps} of {config.method.name}" if schedule.adapt_steps else "no adaptation"
+    )
+    return (
+        f"The plan for {minutes:g} minutes: {model.vit} teaches {model.cnn} at {config.data.image_size} px, "
+        f"with {schedule.warmup_steps} supervised steps, {schedule.head_start_steps} of head start "
+        f"and {adaptation}."
+    )

@@ -1,0 +1,138 @@
+"""`model.safetensors`: the chosen CNN branch, with all that is needed to use it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
+from fastecb.engine.config import Config, ModelConfig
+from fastecb.engine.inference.novelty import as_references
+from fastecb.engine.models.blueprint import Blueprint
+from fastecb.engine.models.heads import Head
+from fastecb.engine.models.padding import pad_features_to
+from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, write_tensors
+
+_REFERENCES = "references"
+
+
+def write_model(
+    path: Path, state: Tensors, config: Config, classes: Sequence[str], references: torch.Tensor | None = None
+) -> None:
+    """`references` are the CNN encoder's features of images of the classes, for "none of these"."""
+    tensors = {key: value for key, value in state.items() if key.startswith(("cnn.", "cnn_head."))}
+    if references is not None and len(references):
+        tensors[_REFERENCES] = as_references(references)
+    write_tensors(path, tensors, describe_model(config, classes))
+
+
+def describe_model(config: Config, classes: Sequence[str]) -> dict[str, Any]:
+    size = config.data.image_size
+    cnn = Blueprint.of("cnn", config.model, size)
+    return {
+        "classes": list(classes),
+        "model": {
+            "cnn": cnn.name,
+            "cnn_kwargs": cnn.kwargs,
+            "cnn_defaults": cnn.defaults,
+            "resnet_variant": cnn.resnet_variant,
+        },
+        "preprocessing": {
+            "resize": resize_side(size),
+            "filter": "bicubic",
+            "crop": size,
+            "mean": MEAN,
+            "std": STD,
+            "bit_depth": config.data.bit_depth,
+        },
+    }
+
+
+def _stored_blueprint(model: dict[str, Any], image_size: int, path: Path) -> Blueprint:
+    # Format 1 holds the settings as they were typed, which may name the weights that training began with.
+    if "cnn_defaults" not in model and ":" not in model["cnn"]:
+        return Blueprint.of("cnn", ModelConfig(**model), image_size)
+    blueprint = Blueprint(
+        model["cnn"], model["cnn_kwargs"], model.get("cnn_defaults", {}), model["resnet_variant"]
+    )
+    if blueprint.names_other_files:
+        raise InputError(f"{path} names other files to load, which a model file may not do")
+    return blueprint
+
+
+def _read_model(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. A run writes it when it finishes.")
+    try:
+        state, description = read_tensors(path)
+    except DamagedFile as error:
+        raise DamagedFile(
+            f"{error}. Copy the model again, or repeat its run's `fastecb train` to write it anew."
+        ) from error
+    if "preprocessing" not in description:
+        raise InputError(f"{path} is a checkpoint, not a model: give the run folder")
+    return state, description
+
+
+class DeployedModel(nn.Module):
+    """Normalised centre crops in, logits out.
+
+    `path` is a run folder or its model file. `contents` stand in for a file that is not yet written.
+    """
+
+    references: torch.Tensor | None
+
+    def __init__(self, path: str | Path, contents: tuple[Tensors, dict[str, Any]] | None = None) -> None:
+        super().__init__()
+        path = Path(path).expanduser()
+        self.path = path = path / "model.safetensors" if path.is_dir() else path
+        state, description = contents or _read_model(path)
+        try:
+            self._restore(state, description, path)
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"{path} does not describe a model that timm {timm.__version__} builds: {str(error)[:500]}"
+            ) from error
+        self.eval().requires_grad_(False)
+
+    def _restore(self, state: Tensors, description: dict[str, Any], path: Path) -> None:
+        self.classes: tuple[str, ...] = tuple(description["classes"])
+        self.preprocessing = description["preprocessing"]
+        self.image_size: int = self.preprocessing["crop"]
+        self.bit_depth: int | None = self.preprocessing.get("bit_depth")
+        self.cnn = _stored_blueprint(description["model"], self.image_size, path).build()
+        first_layer = state["cnn_head.fc1.weight"]
+        self.cnn_head = Head(first_layer.shape[1], len(self.classes))
+        pad_features_to(self.cnn, first_layer.shape[1])
+        references = state.pop(_REFERENCES, None)
+        self.to(first_layer.dtype).load_state_dict(state)
+        if references is not None and references.shape[1:] != first_layer.shape[1:]:
+            raise ValueError(f"its references have the shape {tuple(references.shape)}")
+        self.register_buffer(_REFERENCES, references, persistent=False)
+
+    def forward(self, views: torch.Tensor) -> torch.Tensor:
+        return self.cnn_head(self.cnn(views))
+
+
+class CropClassifier(nn.Module):
+    """uint8 NHWC centre crops in, float32 probabilities out: what `predict` runs and `export` writes."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, model: DeployedModel) -> None:
+        super().__init__()
+        self.model = model.float()
+        for name in ("mean", "std"):
+            self.register_buffer(name, 255 * torch.tensor(model.preprocessing[name]))
+        self.eval()
+
+    def normalized(self, images: torch.Tensor) -> torch.Tensor:
+        return ((images.float() - self.mean) / self.std).permute(0, 3, 1, 2)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(self.normalized(images)).softmax(1)

@@ -1,0 +1,80 @@
+"""All that a method may know of the engine. It hides devices, ranks, precision, graphs and logging."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import nn
+
+from fastecb.engine.models.encoder import Encoder
+from fastecb.engine.models.heads import Head
+
+First = TypeVar("First")
+Second = TypeVar("Second")
+
+# The validation and test images are not among them, so no method can learn from their labels.
+SetName = Literal["source", "labeled_target", "unlabeled"]
+
+
+class Sizes(NamedTuple):
+    """Of the task: classes, the width of an encoder's features, and the images in each set."""
+
+    classes: int
+    features: int
+    source: int
+    labeled_target: int
+    unlabeled: int
+
+
+class Branch(NamedTuple):
+    encoder: Encoder
+    head: Head
+
+    def __call__(self, *views: torch.Tensor) -> torch.Tensor:
+        """The logits of the views, as one batch."""
+        return self.head(self.encoder(*views))
+
+
+class Networks(Protocol):
+    branches: dict[str, Branch]
+    modules: nn.ModuleDict
+    # What `Method.state` declared. Assigning to an entry writes into it.
+    state: dict[str, torch.Tensor]
+    # The steps of the phase that are done, and their share of it. A graph would freeze a Python number.
+    number: torch.Tensor
+    progress: torch.Tensor
+
+    @property
+    def vit(self) -> Encoder: ...
+
+    @property
+    def cnn(self) -> Encoder: ...
+
+    @property
+    def vit_head(self) -> Head: ...
+
+    @property
+    def cnn_head(self) -> Head: ...
+
+
+class Step(Networks, Protocol):
+    def update(self, name: str, loss: torch.Tensor, *modules: Encoder | nn.Module) -> None:
+        """One update of `modules`, and no others, on `loss`: a mean over rows, or over gathered rows."""
+
+    def record(self, name: str, value: torch.Tensor) -> None:
+        """Log the mean of `value`."""
+
+    def gather(self, rows: torch.Tensor) -> torch.Tensor:
+        """One set's rows from the whole batch, whatever the number of ranks, with their gradient."""
+
+    def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+        """Run two parts of a step that share no module."""
+
+
+class Pause(Networks, Protocol):
+    """Between steps: the networks are in eval mode, no gradient is kept, and values may be read back."""
+
+    def over(self, images: SetName, read: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """What `read` gives for the plain view of every image of a set, a row each and in order."""
+
+    def labels(self, images: Literal["source", "labeled_target"]) -> torch.Tensor: ...

@@ -1,0 +1,1 @@
+"""The networks: building them, their weights, and their forward passes."""

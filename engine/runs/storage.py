@@ -1,0 +1,75 @@
+"""Tensor files that know when they are damaged."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from fastecb.data_pipeline.atomic import replacing
+from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.runs.migrations import FORMAT, upgraded
+
+Tensors = dict[str, torch.Tensor]
+
+
+class DamagedFile(InputError):
+    pass
+
+
+def _checksum(tensors: Tensors, description: str) -> str:
+    checksum = zlib.crc32(description.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def write_tensors(path: Path, tensors: Tensors, description: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT} | description)
+    with replacing(path, SafetensorError) as scratch:
+        save_file(tensors, scratch, {"fastecb": text, "crc32": _checksum(tensors, text)})
+
+
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    """Tensors and JSON only, so a stranger's file cannot run code."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except SafetensorError as error:
+        raise DamagedFile(f"{path} is damaged: {error}") from error
+    if "fastecb" not in metadata:
+        raise DamagedFile(f"{path} is damaged, or fastecb did not write it")
+    if metadata.get("crc32") != _checksum(tensors, metadata["fastecb"]):
+        raise DamagedFile(f"{path} is damaged: its checksum does not match")
+    return tensors, _described(metadata, path)
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """From the header alone, so a fault in the tensors goes unseen."""
+    try:
+        return _described(_metadata(path), path)
+    except (SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise DamagedFile(f"{path} is damaged: {error}") from error
+
+
+def stored_checksum(path: Path) -> str:
+    return _metadata(path)["crc32"]
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def _described(metadata: dict[str, str], path: Path) -> dict[str, Any]:
+    description = json.loads(metadata["fastecb"])
+    return upgraded("model" if "preprocessing" in description else "checkpoint", description, path)
+
+
+def within(state: Tensors, prefix: str) -> Tensors:
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""What a frozen ViT can tell of a target from one reading of each image."""

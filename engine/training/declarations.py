@@ -1,0 +1,89 @@
+"""What a method declares, checked and built: its branches, its modules and its state."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.views import check_views, is_labeled
+from fastecb.engine.methods.base import Copy, Method, Sizes
+from fastecb.engine.runs.checkpoints import MOMENTUM, SELECTED
+
+# In a checkpoint, the prefixes of a method's state and of its samplers' weights.
+STATE, SAMPLING = "state.", "sampling."
+BASE_MODULES = ("vit", "cnn", "vit_head", "cnn_head")
+NO_VIT = "{} needs a ViT, but model.vit is null. Name one, or choose a method that trains a CNN alone."
+
+
+def is_of_base_module(key: str) -> bool:
+    """Whether a checkpoint's tensor is one that every method has."""
+    return key.removeprefix(MOMENTUM).partition(".")[0] in BASE_MODULES
+
+
+def declared_views(method: Method) -> tuple[str, ...]:
+    for kind, labeled in (("labeled_views", True), ("unlabeled_views", False)):
+        views = getattr(method, kind)
+        if isinstance(views, str):
+            raise InputError(f'{type(method).__name__}.{kind} must be a tuple, such as ("{views}",)')
+        check_views(views)
+        if misplaced := [view for view in views if is_labeled(view) != labeled]:
+            raise InputError(f"{type(method).__name__}.{kind} cannot hold the view {misplaced[0]!r}")
+    views = (
+        "labeled",
+        *(view for view in method.labeled_views if view != "labeled"),
+        *method.unlabeled_views,
+    )
+    check_views(views)
+    return views
+
+
+def add_modules(method: Method, modules: nn.ModuleDict, sizes: Sizes) -> dict[str, Copy]:
+    """Returns the branches that were added."""
+    owner, copies = type(method).__name__, method.extra_branches()
+    added = list(method.extra_modules(sizes.features, sizes.classes).items())
+    for name, declared in copies.items():
+        if declared.of not in modules:
+            raise InputError(NO_VIT.format(owner))
+        if declared.decay is not None and (declared.learns or not 0 <= declared.decay <= 1):
+            raise InputError(
+                f"{owner}: the average {name!r} needs a decay from 0 to 1, and cannot also learn"
+            )
+        for part in ("", "_head"):
+            module = copy.deepcopy(modules[declared.of + part])
+            added.append((name + part, module if declared.learns else module.requires_grad_(False)))
+    for name, module in added:
+        is_prefix = f"{name}." in (MOMENTUM, SELECTED, STATE, SAMPLING)
+        if is_prefix or name in BASE_MODULES or hasattr(modules, name) or not name.isidentifier():
+            raise InputError(f"{owner}: the name {name!r} is taken or is no identifier. Choose another.")
+        modules[name] = module
+    if method.deployed not in ("cnn", *(name for name, declared in copies.items() if declared.of == "cnn")):
+        raise InputError(f"{owner}.deployed is {method.deployed!r}, but must be cnn or a copy of it")
+    return copies
+
+
+class State(dict[str, torch.Tensor]):
+    """Tensors that keep their addresses, so that a graph and a checkpoint see what the step wrote."""
+
+    def __init__(self, declared: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        for name, value in declared.items():
+            if not isinstance(value, torch.Tensor):
+                raise InputError(
+                    f"A method's state holds tensors, but {name!r} has the type {type(value).__name__}"
+                )
+            kind = dtype if value.is_floating_point() else value.dtype
+            super().__setitem__(name, value.detach().to(device, kind, copy=True).contiguous())
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        raise InputError(f"The state {name!r} would be lost on resume: declare it in the method's `state`.")
+
+    def __setitem__(self, name: str, value: torch.Tensor) -> None:
+        if value is not self[name]:
+            self[name].detach().copy_(value.detach())
+
+    def cut_from_autograd(self) -> None:
+        """Features written into a bank would otherwise tie the next step's graph to this one's."""
+        for tensor in self.values():
+            tensor.detach_()

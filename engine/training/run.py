@@ -1,0 +1,124 @@
+"""One run from its config to its result: check everything, start or resume, train, write the model."""
+
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.plan import SETS
+from fastecb.engine.config import Config, inheriting
+from fastecb.engine.inference.deployed import write_model
+from fastecb.engine.models.building import build_modules
+from fastecb.engine.monitoring.journal import Journal
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.storage import stored_checksum
+from fastecb.engine.training.conclusion import conclude
+from fastecb.engine.training.declarations import is_of_base_module
+from fastecb.engine.training.distributed import World, join_world
+from fastecb.engine.training.feeding import open_task_backend
+from fastecb.engine.training.head_start import HeadStart
+from fastecb.engine.training.learner import Learner
+from fastecb.engine.training.loop import Loop
+from fastecb.engine.training.own_split import record_split
+from fastecb.engine.training.references import references
+from fastecb.engine.training.rehearsal import in_words, rehearse, rehearse_pause
+from fastecb.engine.training.start import finished_result, open_task, starting_point
+from fastecb.engine.training.task import with_absolute_paths
+from fastecb.engine.training.tuning import tune
+
+END_OF_WARMUP = (1, 0)
+
+
+def train(config: Config, observer: Observer | None = None) -> dict[str, Any]:
+    """Returns what `result.json` holds. On several ranks, only the first reads or writes the run folder."""
+    config = with_absolute_paths(config)
+    with join_world(config.runtime) as world, ExitStack() as stack:
+        try:
+            return _train(config, world, observer if observer and world.is_first else Observer(), stack)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                "The GPU ran out of memory. Lower schedule.batch_size or data.image_size, choose a smaller "
+                "model.vit, or keep the images off the GPU with data.backend=dali or pillow."
+            ) from error
+
+
+def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -> dict[str, Any]:
+    world.check_batch(config.schedule.batch_size)
+    folder = RunFolder(config.output)
+    config = world.from_first(lambda: _as_begun(config, folder))
+    splits = open_task(folder, config, world, observer)
+    world.from_first(lambda: stack.enter_context(folder.locked()))
+    if finished := world.from_first(lambda: finished_result(folder, config, splits)):
+        observer.note(f"{folder.path} has finished. Raise schedule.adapt_steps to continue it.")
+        return finished
+
+    torch.manual_seed(config.seed)
+    modules = build_modules(config.model, config.data.image_size, len(splits.classes))
+    start = world.from_first(lambda: starting_point(folder, config, splits, modules, observer))
+    progress = start.progress
+
+    def warn(message: str) -> None:
+        observer.warn(message)
+        if message not in progress.warnings:
+            progress.warnings.append(message)
+
+    learner = Learner(config, modules, world, {name: len(getattr(splits, name)) for name in SETS})
+    if progress.position <= END_OF_WARMUP:  # which another method may have run
+        start.state = {key: value for key, value in start.state.items() if is_of_base_module(key)}
+    learner.load(start.state)
+    if progress.phase == "adapt":
+        learner.lesson = None
+    forecast = rehearse(learner, splits, progress, warn)
+    observer.note(f"This should take about {in_words(forecast.seconds)}, if the images keep up.")
+    if progress.position < (1, config.schedule.adapt_steps):  # a step is left
+        progress.tuning = tune(learner, progress.tuning, observer.note)
+    backend = open_task_backend(
+        config, splits, world, learner.dtype, observer, progress.backend, forecast.reserved_bytes
+    )
+    progress.backend = backend.name
+    if progress.phase == "warmup":
+        rehearse_pause(learner, backend)
+
+    journal = None
+
+    def begin_writing() -> None:
+        nonlocal journal
+        folder.write_config(config)
+        record_split(folder, config, splits)
+        if config.schedule.warmup_from and not folder.checkpoints.paths():
+            folder.write_metrics(RunFolder(config.schedule.warmup_from).metrics(up_to=END_OF_WARMUP))
+            folder.checkpoints.save(start)
+        journal = Journal(folder, progress, config.steps("warmup"), observer)
+
+    world.from_first(begin_writing)
+    observer.started(config.to_dict())
+    began = time.perf_counter()
+    head_start = HeadStart(learner, backend, folder, progress, observer) if learner.lesson else None
+    progress.seconds["total"] += time.perf_counter() - began
+    loop = Loop(learner, backend, start, folder.checkpoints, journal, observer, warn, head_start)
+    loop.run()
+    result = conclude(loop)
+    state, known = learner.deployed_state(), references(loop)
+
+    def write_outputs() -> dict[str, Any]:
+        write_model(folder.model_file, state, config, splits.classes, known)
+        sealed = result | {"model_checksum": stored_checksum(folder.model_file)}
+        folder.write_result(sealed)
+        return sealed
+
+    result = world.from_first(write_outputs)
+    observer.finished(result)
+    return result
+
+
+def _as_begun(config: Config, folder: RunFolder) -> Config:
+    """With the settings that it leaves open taken from the run that it continues, or borrows from."""
+    lender = config.schedule.warmup_from
+    earlier = RunFolder(lender) if lender and not folder.checkpoints.paths() else folder
+    with suppress(InputError):  # `start.py` says what is wrong with it
+        if earlier.checkpoints.paths() or earlier.result_file.exists():
+            return inheriting(config, earlier.config(), "adapt" if earlier is folder else "warmup")
+    return config

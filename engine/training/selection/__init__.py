@@ -1,0 +1,16 @@
+"""Which weights a run delivers, by the name that `schedule.selection` gives."""
+
+from fastecb.engine.training.selection import agreement, clusters, coverage, information, last, validation
+from fastecb.engine.training.selection.criterion import Criterion
+
+CRITERIA: dict[str, Criterion] = {
+    "validation": validation.merit,
+    "last": last.merit,
+    "clusters": clusters.merit,
+    "coverage": coverage.merit,
+    "information": information.merit,
+    "agreement": agreement.merit,
+}
+DEFAULT = "validation"
+# It gives the verdict, and selects for `fastecb adapt` where there are no validation images.
+WITHOUT_LABELS = "coverage"

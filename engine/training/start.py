@@ -1,0 +1,147 @@
+"""Where a run starts: at its end, at a checkpoint, at another run's warm-up or at the beginning."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from fastecb.data_pipeline.atomic import discard_leftovers
+from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.config import Config, Phase, differences, shaping, with_values
+from fastecb.engine.models.building import load_initial_weights
+from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum
+from fastecb.engine.training.distributed import World
+from fastecb.engine.training.own_split import (
+    began_in_format_1,
+    check_same_data,
+    digests_of,
+    fresh_progress,
+    stored_identity,
+)
+from fastecb.engine.training.task import load_task
+
+
+def open_task(folder: RunFolder, config: Config, world: World, observer: Observer) -> Splits:
+    """Read as the run that this one continues, or borrows from, read it."""
+
+    def is_of_format_1() -> bool:
+        folder.check_compatible(config)
+        lender = config.schedule.warmup_from
+        return began_in_format_1(RunFolder(lender) if lender and not stored_identity(folder) else folder)
+
+    splits = load_task(config, observer.track, as_format_1=world.from_first(is_of_format_1))
+    for note in splits.notes:
+        observer.warn(note)
+    return splits
+
+
+def finished_result(folder: RunFolder, config: Config, splits: Splits) -> dict[str, Any] | None:
+    """None if training has anything to do. An `InputError` names settings or data that have changed."""
+    folder.check_compatible(config)
+    if identity := stored_identity(folder):
+        _check_same_settings(identity.get("settings", {}), config, folder)
+        check_same_data(identity, splits, folder)
+    result = _result_for(folder, config)
+    return result if result and _has_its_model(folder, result) else None
+
+
+def _settings_of(config: Config) -> dict[str, Any]:
+    """As they come back from JSON."""
+    return dict(json.loads(json.dumps(shaping(config), default=str)))
+
+
+def _check_same_settings(
+    stored: dict[str, Any], config: Config, folder: RunFolder, phase: Phase = "adapt"
+) -> None:
+    """Against what it really trained with, which format 1 did not store."""
+    now = with_values(config, _settings_of(config))
+    if changed := differences(with_values(now, stored), now, phase):
+        raise InputError(
+            f"{folder.path} was trained with other settings than its config.yaml now has: "
+            f"{'; '.join(changed)}. Restore that file, and give new settings another output."
+        )
+
+
+def _result_for(folder: RunFolder, config: Config) -> dict[str, Any] | None:
+    result = folder.result()
+    return result if result and result["last"]["step"] == config.schedule.adapt_steps else None
+
+
+def _has_its_model(folder: RunFolder, result: dict[str, Any]) -> bool:
+    if not _is_whole(folder):
+        return False
+    checksum = stored_checksum(folder.model_file)
+    if result.get("model_checksum", checksum) != checksum:
+        raise InputError(
+            f"{folder.model_file} is not the model that this run wrote. "
+            "Move it away, and the same command makes the run's own again."
+        )
+    return True
+
+
+def _is_whole(folder: RunFolder) -> bool:
+    try:
+        return folder.model_file.is_file() and bool(read_tensors(folder.model_file))
+    except DamagedFile:
+        return False
+
+
+def starting_point(
+    folder: RunFolder, config: Config, splits: Splits, modules: torch.nn.ModuleDict, observer: Observer
+) -> Checkpoint:
+    discard_leftovers(folder.path)
+    warnings: list[str] = []
+    try:
+        start = folder.checkpoints.newest(warnings.append)
+    finally:
+        for warning in warnings:
+            observer.warn(warning)
+    has_model = _is_whole(folder)
+    if _result_for(folder, config) and not has_model:
+        fault = "damaged" if folder.model_file.exists() else "missing"
+        way = "from the newest checkpoint" if start else "by training anew, as no checkpoint is left"
+        observer.warn(f"{folder.model_file} is {fault}. It is made again {way}.")
+    if start:
+        progress = start.progress
+        check_same_data(asdict(progress), splits, folder)
+        if progress.step > config.steps(progress.phase):
+            raise InputError(
+                f"{folder.path} has taken {progress.step} steps, more than schedule.adapt_steps asks for"
+            )
+        progress.digests, progress.settings = digests_of(splits), _settings_of(config)  # format 1 has none
+        progress.warnings += warnings
+        observer.note(f"Resuming from {progress.phase} step {progress.step}.")
+        return start
+    if has_model:
+        raise InputError(
+            f"{folder.path} holds a model but no checkpoint to go on from. "
+            "Choose another output, or move the model away to train this run anew."
+        )
+    if config.schedule.warmup_from:
+        return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits)
+    load_initial_weights(modules, config.model, config.data.image_size)
+    return Checkpoint(
+        replace(fresh_progress(splits), settings=_settings_of(config)), dict(modules.state_dict())
+    )
+
+
+def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits) -> Checkpoint:
+    if changed := differences(lender.config(), config, "warmup"):
+        raise InputError(
+            f"schedule.warmup_from: {lender.path} warmed up with other settings: {'; '.join(changed)}"
+        )
+    if not lender.checkpoints.after_warmup.exists():
+        raise InputError(
+            f"schedule.warmup_from: {lender.path} has no checkpoint from the end of its warm-up. "
+            "Without that setting, this run does the same warm-up itself."
+        )
+    start = Checkpoint.read(lender.checkpoints.after_warmup)
+    _check_same_settings(start.progress.settings, config, lender, "warmup")
+    check_same_data(asdict(start.progress), splits, lender)
+    start.progress.digests, start.progress.settings = digests_of(splits), _settings_of(config)
+    return start

@@ -1,1 +1,0 @@
-"""What stands behind a method's `update`: weights, gradients and momentum, a module at a time."""

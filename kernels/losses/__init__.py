@@ -1,0 +1,1 @@
+"""The fused losses, one a file, and the pieces that they share."""

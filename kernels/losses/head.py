@@ -1,0 +1,161 @@
+"""The pseudo-label loss fused with both cosine heads, from hidden features to the loss."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from fastecb.kernels import reference
+from fastecb.kernels.launch import launch, uses_kernels
+from fastecb.kernels.losses.checks import check_matrix, check_partner, check_positive, check_threshold
+from fastecb.kernels.losses.fuse import Gradients, fuse
+from fastecb.kernels.losses.head_backward import head_gradients, head_slopes
+from fastecb.kernels.losses.head_forward import SUMMARIES, head_forward
+from fastecb.kernels.losses.last_program import counter_for
+from fastecb.kernels.losses.pseudo_label import allocate_pseudo_labels, split_threshold, threshold_stride
+from fastecb.kernels.reference import PseudoLabels
+
+_MAX_CLASSES = 1_000_000  # CUDA allows a grid 65,535 tiles of classes
+_FEW_LOGITS = 2**18  # up to here, tiles that suit tl.dot would leave most of a GPU idle
+_ENOUGH_PROGRAMS = 1024
+_MAX_SPLITS = 32
+_LOGIT_TILES = {
+    "small": {"ROWS": 4, "CLASSES": 16, "STEP": 128, "DOT": False},
+    "large": {"ROWS": 64, "CLASSES": 64, "STEP": 16, "DOT": True},
+    "float64": {"ROWS": 4, "CLASSES": 16, "STEP": 32, "DOT": False},
+}
+_GRADIENT_TILES = {
+    "small": {"ROWS": 16, "COLUMNS": 32, "STEP": 32},
+    "large": {"ROWS": 64, "COLUMNS": 64, "STEP": 16},
+    "float64": {"ROWS": 8, "COLUMNS": 32, "STEP": 8},
+}
+
+
+def head_pseudo_label_loss(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    threshold: float | Tensor,
+    *,
+    scale: float = 20.0,
+    temperature: float = 1.0,
+    strict: bool = False,
+) -> PseudoLabels:
+    """`pseudo_label_loss` of the logits `scale * normalize(hidden) @ weight.T`, which are never stored.
+
+    Hidden features are `(rows, width)` and weights `(classes, width)`, the same for both models.
+    Gradients reach `student_hidden` and `student_weight` only.
+    """
+    check_matrix("student_hidden", student_hidden)
+    check_matrix("student_weight", student_weight)
+    shape, classes = student_hidden.shape, student_weight.shape[0]
+    if not 0 < classes <= _MAX_CLASSES:
+        raise ValueError(f"student_weight must have 1 to {_MAX_CLASSES:,} classes, not {classes}")
+    lead = "student_hidden", student_hidden
+    check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
+    check_partner("teacher_hidden", teacher_hidden, shape, *lead)
+    check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
+    check_threshold(threshold, classes, *lead)
+    check_positive("scale", scale)
+    check_positive("temperature", temperature)
+    tensors = student_hidden, student_weight, teacher_hidden, teacher_weight
+    if not uses_kernels(student_hidden):
+        return reference.head_pseudo_label_loss(
+            *tensors, threshold, scale=scale, temperature=temperature, strict=strict
+        )
+    loss, _, mask, labels, confidence = _fused(
+        *tensors, *split_threshold(threshold), float(scale), 1 / temperature, bool(strict)
+    )
+    return PseudoLabels(loss, mask, labels, confidence)
+
+
+class _Plan(NamedTuple):
+    forward_grid: tuple[int, int]
+    forward: dict[str, int]
+    slopes_grid: tuple[int, int]
+    slopes: dict[str, int]
+    gradient_blocks: tuple[int, int, int]
+    """How many tiles cover the rows, the classes and the width."""
+    gradients: dict[str, int]
+
+
+@lru_cache(maxsize=1024)
+def _plan(rows: int, classes: int, width: int, dtype: torch.dtype) -> _Plan:
+    kind = "float64" if dtype == torch.float64 else "small" if rows * classes <= _FEW_LOGITS else "large"
+    logits, gradients = {**_LOGIT_TILES[kind], "WIDTH": width}, {**_GRADIENT_TILES[kind], "WIDTH": width}
+    row_blocks, class_blocks = max(cdiv(rows, logits["ROWS"]), 1), cdiv(classes, logits["CLASSES"])
+    chunks = cdiv(class_blocks, min(cdiv(_ENOUGH_PROGRAMS, row_blocks), _MAX_SPLITS))
+    splits = cdiv(class_blocks, chunks)
+    padded_splits = next_power_of_2(splits)
+    merged_rows = min(max(next_power_of_2(rows), 32), 1024 // padded_splits)
+    forward = {**logits, "CHUNKS": chunks, "SPLITS": padded_splits, "MERGED_ROWS": merged_rows}
+    blocks = (
+        cdiv(rows, gradients["ROWS"]),
+        cdiv(classes, gradients["ROWS"]),
+        cdiv(width, gradients["COLUMNS"]),
+    )
+    return _Plan((row_blocks, splits), forward, (row_blocks, class_blocks), logits, blocks, gradients)
+
+
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    thresholds: Tensor | None,
+    threshold: float,
+    scale: float,
+    sharpness: float,
+    strict: bool,
+) -> list[Tensor]:
+    rows, (classes, width) = hidden.shape[0], weight.shape
+    results, plan = allocate_pseudo_labels(hidden), _plan(rows, classes, width, hidden.dtype)
+    summaries = results[0].new_empty(rows, SUMMARIES, plan.forward["SPLITS"])
+    tensors = (
+        hidden,
+        weight,
+        teacher_hidden,
+        teacher_weight,
+        thresholds,
+        *results,
+        summaries,
+        counter_for(hidden),
+    )
+    strides = *hidden.stride(), *weight.stride(), *teacher_hidden.stride(), *teacher_weight.stride()
+    settings = threshold_stride(thresholds), threshold, scale, sharpness, strict
+    launch(head_forward, plan.forward_grid, *tensors, rows, classes, *strides, *settings, **plan.forward)
+    return results
+
+
+def _backward(
+    grads: Gradients,
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    stats: Tensor,
+    mask: Tensor,
+    labels: Tensor,
+    scale: float,
+) -> None:
+    rows, (classes, width) = hidden.shape[0], weight.shape
+    plan, slopes = _plan(rows, classes, width, hidden.dtype), stats.new_empty(rows, classes)
+    saved, layout = (hidden, weight, stats, mask), (rows, classes, *hidden.stride(), *weight.stride())
+    launch(head_slopes, plan.slopes_grid, *saved, labels, slopes, *layout, scale, **plan.slopes)
+    row_blocks, class_blocks, width_blocks = plan.gradient_blocks
+    blocks = row_blocks * (grads[0] is not None) + class_blocks * (grads[1] is not None)
+    launch(
+        head_gradients, (blocks, width_blocks), *saved, slopes, upstream, *grads, *layout, **plan.gradients
+    )
+
+
+_fused = fuse(
+    "head_pseudo_label_loss",
+    allocate=allocate_pseudo_labels,
+    forward=_forward,
+    save=lambda inputs, results: ((*inputs[:2], *results[1:4]), inputs[6:7]),
+    backward=_backward,
+    differentiable=2,
+)

@@ -1,0 +1,180 @@
+"""What the row-wise losses share: their tiling, softmax statistics and the mean over rows.
+
+A program takes `ROWS` rows and walks them in `CHUNKS` chunks of `COLUMNS` classes. Forward leaves a few
+statistics of each row in a `(rows, STATS)` tensor, which makes backward one elementwise pass.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastecb.kernels.launch import accumulator
+from fastecb.kernels.losses.last_program import counter_for, is_last_program
+
+_STATS = 8
+STATS = tl.constexpr(_STATS)
+_PARTIAL_SUM = tl.constexpr(_STATS - 1)  # row i of this column holds program i's share of the loss
+
+_LARGEST_TILE = 4096
+_LONE_TILE = 2048  # up to here one program is quicker than several that must meet
+_ENOUGH_PROGRAMS = 512
+
+# A short last batch would otherwise compile everything again.
+row_kernel = triton.jit(do_not_specialize=["rows"])
+
+
+class Tiling(NamedTuple):
+    forward_grid: tuple[int]
+    backward_grid: tuple[int, int]
+    options: dict[str, int]
+
+    def counter(self, tensor: Tensor) -> Tensor | None:
+        return counter_for(tensor) if self.forward_grid[0] > 1 else None
+
+
+@lru_cache(maxsize=1024)
+def tiling_for(rows: int, classes: int) -> Tiling:
+    columns = min(max(triton.next_power_of_2(classes), 32), _LARGEST_TILE)
+    all_rows = max(triton.next_power_of_2(rows), 32)
+    if all_rows * columns <= _LONE_TILE:
+        block = all_rows
+    else:
+        block = min(max(all_rows // _ENOUGH_PROGRAMS, 128 // columns, 1), _LARGEST_TILE // columns)
+    programs, chunks = max(triton.cdiv(rows, block), 1), triton.cdiv(classes, columns)
+    warps = min(max(block * columns // 256, 1), 8)
+    options = {"ROWS": block, "COLUMNS": columns, "CHUNKS": chunks, "num_warps": warps}
+    return Tiling((programs,), (programs, chunks), options)
+
+
+def allocate_loss(logits: Tensor, *_: Any) -> list[Tensor]:
+    """The loss and the row statistics."""
+    loss = logits.new_empty((), dtype=accumulator(logits.dtype))
+    return [loss, loss.new_empty(logits.shape[0], _STATS)]
+
+
+@triton.jit
+def block_of(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tuple:
+    """The 64-bit indices of block number `index`, and which of them are below `count`."""
+    indices = tl.cast(index, tl.int64) * SIZE + tl.arange(0, SIZE)
+    return indices, indices < count
+
+
+@triton.jit
+def load_tile(
+    starts: tl.tensor,
+    in_rows: tl.tensor,
+    stride: tl.tensor,
+    chunk: tl.tensor,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+    PADDING: tl.constexpr,
+) -> tl.tensor:
+    """One chunk of the rows that begin at `starts`, widened to at least float32."""
+    column = chunk * COLUMNS + tl.arange(0, COLUMNS)
+    inside = in_rows[:, None] & (column < columns)[None, :]
+    tile = tl.load(starts[:, None] + column.to(tl.int64)[None, :] * stride, inside, PADDING)
+    if tile.dtype != tl.float64:
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    matrix: tl.tensor, tile: tl.tensor, row: tl.tensor, in_rows: tl.tensor, columns: tl.tensor
+) -> None:
+    """Write chunk `program_id(1)` of some rows of a contiguous matrix."""
+    column = tl.program_id(1) * tile.shape[1] + tl.arange(0, tile.shape[1])
+    inside = in_rows[:, None] & (column < columns)[None, :]
+    tl.store(matrix + row[:, None] * columns + column[None, :], tile, inside)
+
+
+@triton.jit
+def load_stat(stats: tl.tensor, row: tl.tensor, in_rows: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """One statistic of each row, as a column."""
+    return tl.load(stats + row * STATS + INDEX, in_rows, 0.0)[:, None]
+
+
+@triton.jit
+def store_stats(stats: tl.tensor, row: tl.tensor, in_rows: tl.tensor, values: tl.tuple) -> None:
+    for index in tl.static_range(len(values)):
+        tl.store(stats + row * STATS + index, values[index], in_rows)
+
+
+@triton.jit
+def extend_softmax(top: tl.tensor, total: tl.tensor, tile: tl.tensor, sharpness: tl.tensor) -> tuple:
+    """Take `tile` into each row's running maximum and sum of `exp(sharpness * (x - maximum))`.
+
+    Also returns the factor that rescaled the old sum, and the terms that were added.
+    """
+    new_top = tl.maximum(top, tl.max(tile, 1))
+    shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # every class so far may be banned
+    rescale = tl.exp((top - shift) * sharpness)
+    terms = tl.exp((tile - shift[:, None]) * sharpness)
+    return new_top, total * rescale + tl.sum(terms, 1), rescale, terms
+
+
+@triton.jit
+def first_index(tile: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Where each row first holds its `value`."""
+    index = tl.arange(0, tile.shape[1])[None, :]
+    return tl.min(tl.where(tile == value[:, None], index, tile.shape[1]), 1)
+
+
+@triton.jit
+def softmax_stats(
+    starts: tl.tensor,
+    in_rows: tl.tensor,
+    stride: tl.tensor,
+    classes: tl.tensor,
+    sharpness: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tuple:
+    """Each row's maximum, its sum of `exp(sharpness * (x - maximum))` and its argmax.
+
+    The first two stay apart: added into a log-sum-exp, logits of 1e4 would leave three digits.
+    """
+    dtype: tl.constexpr = tl.float64 if starts.dtype.element_ty == tl.float64 else tl.float32
+    top = tl.full(in_rows.shape, -float("inf"), dtype)
+    total = tl.zeros(in_rows.shape, dtype)
+    label = tl.zeros(in_rows.shape, tl.int32)
+    for chunk in range(CHUNKS):
+        tile = load_tile(starts, in_rows, stride, chunk, classes, COLUMNS, -float("inf"))
+        new_top, total, _rescale, _terms = extend_softmax(top, total, tile, sharpness)
+        label = tl.where(new_top > top, chunk * COLUMNS + first_index(tile, new_top), label)
+        top = new_top
+    return top, total, label
+
+
+@triton.jit
+def per_row(value: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """`value / rows`, where the mean of no rows is 0."""
+    return value / tl.maximum(rows, 1).to(value.dtype)
+
+
+@triton.jit
+def store_mean(
+    loss: tl.tensor,
+    stats: tl.tensor,
+    counter: tl.tensor,
+    losses: tl.tensor,
+    in_rows: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Store the mean of every program's `losses`. A lone program needs no `counter`."""
+    share = tl.sum(tl.where(in_rows, losses, 0.0), 0)
+    if counter is None:
+        tl.store(loss, per_row(share, rows))
+    else:
+        tl.store(stats + tl.program_id(0).to(tl.int64) * STATS + _PARTIAL_SUM, share)
+        if is_last_program(counter):
+            at_once: tl.constexpr = min(losses.shape[0] * COLUMNS, 1024)  # no larger than a tile
+            sums = tl.zeros((at_once,), share.dtype)
+            for block in range(tl.cdiv(tl.num_programs(0), at_once)):
+                program, exists = block_of(block, tl.num_programs(0), at_once)
+                sums += tl.load(stats + program * STATS + _PARTIAL_SUM, exists, 0.0, volatile=True)
+            tl.store(loss, per_row(tl.sum(sums, 0), rows))

@@ -1,0 +1,85 @@
+"""Which figure stands where, and under what name."""
+
+import pytest
+
+from fastecb.engine.config import MethodChoice
+from fastecb.engine.reporting.runs import collect_runs, describe
+from fastecb.engine.reporting.tables import build_tables
+from tests.engine.commands import fastecb
+from tests.engine.reporting.made_up import text_tables
+
+
+def test_published_figures_stand_beside_the_whole_lists_and_never_beside_the_held_out(made_up, tmp_path):
+    made_up(70, oracle=79, whole=75)
+    held, whole = build_tables(collect_runs([tmp_path / "runs"])[0])
+    assert held.as_text()[1:] == [["ecb", "70.0"]]
+    assert whole.title == f"{held.title}, whole test list"
+    assert whole.as_text()[1:3] == [["ecb", "75.0"], ["ecb (oracle: best on test)", "79.0"]]
+    assert whole.as_text()[-1] == ["ECB (Ngo et al. 2024), published", "85.2"]
+
+
+@pytest.mark.parametrize("whole", [None, 75])
+def test_format_1s_figure_is_never_averaged_with_a_later_one(made_up, tmp_path, whole):
+    made_up(70, whole=whole)
+    for seed, accuracy in ((1, 80), (2, 82)):
+        made_up(accuracy, {"seed": seed, "data.bit_depth": 16}, format_1=True)
+    *held, table = text_tables(tmp_path)
+    assert held == ([[["Method", "webcam → amazon"], ["ecb", "70.0"]]] if whole else [])
+    assert table[1:3] == [
+        ["ecb, tested_on=held_out", f"{whole or 70}.0"],
+        ["ecb, tested_on=whole_list", "81.0 ± 1.4 (2)"],
+    ]
+
+
+def test_seeds_that_drew_other_shots_are_averaged_unless_the_images_changed(made_up, tmp_path):
+    for seed, domains in ((1, "same"), (2, "same"), (3, "other")):
+        sizes = {
+            "fingerprint": str(seed),
+            "test": 100 - seed,
+            "digests": {"domains": domains, "test": str(seed)},
+        }
+        made_up(70 + seed, {"seed": seed, "data.lists": None, "sizes": sizes})
+    assert text_tables(tmp_path)[0][1:] == [
+        ["ecb, data_version=1", "71.5 ± 0.7 (2)"],
+        ["ecb, data_version=2", "73.0"],
+    ]
+
+
+def test_several_sources_and_tables_name_a_task(made_up, tmp_path):
+    made_up(70, {"data.source": ["a", "b.csv"], "data.target": "sheets/c.csv"})
+    assert text_tables(tmp_path)[0][0] == ["Method", "a+b.csv → sheets/c.csv"]
+
+
+def test_a_label_shows_a_methods_key_only_where_that_method_has_two_values():
+    choices = [
+        MethodChoice("ecb", {"tau_vit": 0.6, "tau_cnn": 0.9}),
+        MethodChoice("ecb", {"tau_vit": 0.7, "tau_cnn": 0.9}),
+        MethodChoice("mme", {"entropy_weight": 0.1}),
+        *map(MethodChoice, ("ideas/mine.py:Mine", "old.py:Twin", "new.py:Twin")),
+    ]
+    among = [
+        (("method.name", c.name), *((f"method.{k}", str(v)) for k, v in c.settings.items())) for c in choices
+    ]
+    labels = [describe(settings, among) for settings in among]
+    assert labels == ["ecb, tau_vit=0.6", "ecb, tau_vit=0.7", "mme", "Mine", "old.py:Twin", "new.py:Twin"]
+
+
+def test_linked_runs_are_found_and_dead_links_named(made_up, tmp_path):
+    first, _ = made_up(70), made_up(80, {"seed": 2})
+    (chosen := tmp_path / "runs" / "chosen").mkdir()
+    for name, target in (("best", first.path), ("loop", chosen), ("up", ".."), ("gone", "nowhere")):
+        (chosen / name).symlink_to(target)
+    runs, left_out = collect_runs([chosen])
+    assert [run.config.seed for run in runs] == [1]
+    assert left_out == [f"{chosen}/gone is a link to nothing."]
+
+
+def test_a_model_that_is_gone_damaged_or_another_is_named(made_up, tmp_path, capsys):
+    gone, damaged, swapped, _ = (made_up(70, {"seed": seed}) for seed in (1, 2, 3, 4))
+    swapped.write_result(swapped.result() | {"model_checksum": "another"})
+    gone.model_file.unlink()
+    damaged.model_file.write_bytes(damaged.model_file.read_bytes()[:-4] + bytes(4))
+    status, _, err = fastecb(capsys, "report", tmp_path / "runs", "--out", tmp_path / "out", "--inspect", 3)
+    assert status == 0 and err.count("Warning") == 3
+    for text in (err, (tmp_path / "out" / "report.html").read_text()):
+        assert "describe is gone" in text and "describe is damaged" in text and "is not the model" in text

@@ -1,0 +1,31 @@
+"""The timed parts of benchmarks/adaptation.py, with toy networks."""
+
+import shutil
+
+import pytest
+
+from benchmarks import adaptation
+from fastecb.engine.adapting import budget, planning
+from tests import toy
+
+
+@pytest.mark.slow
+def test_the_ways_are_run_once_and_tabulated(toy_images, tmp_path, monkeypatch, capsys):
+    for domain, name in (("studio", "webcam"), ("street", "amazon")):
+        shutil.copytree(toy_images / domain, tmp_path / "office31" / name)
+    tiny = {name: value for name, value in toy.SETTINGS.items() if name.startswith(("model.", "runtime."))}
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | tiny)
+    monkeypatch.setattr(planning, "BATCH_SIZES", {"cpu": 2})
+    monkeypatch.setattr(budget, "rungs", lambda *_: [budget.Rung(tiny["model.vit"], 32)] * 3)
+    monkeypatch.setattr(budget, "FEWEST_STEPS", 2)
+    monkeypatch.setattr(adaptation.timing, "measure", lambda config: budget.Costs(1e-4, 1e-4, 0.01))
+    monkeypatch.setattr(adaptation, "COMPARED_TASKS", [("webcam", "amazon", 1)])
+    monkeypatch.setattr(adaptation, "MINUTES", 0.02)
+    command = ["ways", "--data", str(tmp_path), "--work", str(tmp_path / "work")]
+    adaptation.main(command)
+    table = capsys.readouterr().out
+    steps = [line.split("|")[5].strip() for line in table.splitlines() if "webcam to amazon" in line]
+    assert steps == ["2 + 13 + 0", "3 + 0 + 2", "1 + 6 + 1", "2 + 13 + 0"]
+    monkeypatch.delattr(adaptation, "lay_out")
+    adaptation.main(command)
+    assert capsys.readouterr().out == table
