@@ -20,6 +20,7 @@ class Case(NamedTuple):
     rows: int
     classes: int
     width: int = 512
+    pixels: tuple[int, ...] = ()
 
     def inputs(
         self, device: torch.device | str, dtype: torch.dtype = torch.float32, seed: int = 0
@@ -28,21 +29,27 @@ class Case(NamedTuple):
         generator = None if str(device) == "meta" else torch.Generator(device).manual_seed(seed)
 
         def draw(rows: int, columns: int, spread: float, trained: bool) -> Tensor:
-            values = spread * torch.randn(rows, columns, generator=generator, device=device)
+            values = spread * torch.randn(rows, columns, *self.pixels, generator=generator, device=device)
             return values.to(dtype).requires_grad_(trained)
 
         logits = partial(draw, self.rows, self.classes, 4.0)
         hidden = partial(draw, self.rows, self.width, 1.0)
         weight = partial(draw, self.classes, self.width, 0.2)
         match self.loss:
-            case "cross_entropy":
+            case "cross_entropy" | "functional_cross_entropy":
                 return [logits(True), logits(False).argmax(1)]
-            case "pseudo_label_loss":
+            case "pseudo_label_loss" | "soft_pseudo_label_loss":
                 return [logits(True), logits(False), THRESHOLD]
             case "head_pseudo_label_loss":
                 return [hidden(True), weight(True), hidden(False), weight(False), THRESHOLD]
             case "discrepancy":
                 return [logits(True), logits(True)]
+            case "consistency_loss":
+                return [logits(True), logits(False)]
+            case "masked_kl":
+                return [logits(True), logits(False), logits(False)[:, 0] > 0]
+            case "smoothed_cross_entropy":
+                return [logits(True), logits(False).argmax(1), logits(False).flatten()[: self.classes].abs()]
             case _:
                 return [logits(True)]
 
@@ -82,7 +89,37 @@ EAGER: dict[str, Loss] = {
     "head_pseudo_label_loss": _through_heads(_pseudo_label_loss),
     "discrepancy": lambda a, b: (a.softmax(1) - b.softmax(1)).abs().mean(),
     "entropy": _entropy,
+    "consistency_loss": lambda student, teacher: F.mse_loss(student.softmax(1), teacher.softmax(1)),
 }
+
+
+def _soft_pseudo_label_loss(student: Tensor, teacher: Tensor, threshold: float) -> Tensor:
+    mask = teacher.softmax(1).max(1).values >= threshold
+    return (F.cross_entropy(student, (teacher / 0.5).softmax(1), reduction="none") * mask).mean()
+
+
+def _masked_kl(student: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
+    return (F.kl_div(student.log_softmax(1), teacher.softmax(1), reduction="none").sum(1) * mask).mean()
+
+
+# Ours, then the eager lines.
+PAIRS: dict[str, tuple[Loss, Loss]] = {name: (getattr(kernels, name), lines) for name, lines in EAGER.items()}
+PAIRS |= {
+    "functional_cross_entropy": (kernels.functional.cross_entropy, EAGER["cross_entropy"]),
+    "smoothed_cross_entropy": (
+        partial(kernels.functional.cross_entropy, label_smoothing=0.1),
+        partial(F.cross_entropy, label_smoothing=0.1),
+    ),
+    "soft_pseudo_label_loss": (
+        partial(kernels.pseudo_label_loss, soft=True, label_temperature=0.5),
+        _soft_pseudo_label_loss,
+    ),
+    "masked_kl": (partial(kernels.consistency_loss, kind="kl"), _masked_kl),
+}
+SEGMENTATION = [
+    Case(loss, 8, 19, pixels=(512, 1024))
+    for loss in ("pseudo_label_loss", "functional_cross_entropy", "consistency_loss")
+]
 
 
 def _liger(loss: str) -> Loss:
@@ -99,10 +136,13 @@ def _liger(loss: str) -> Loss:
     return pseudo_label_loss if loss == "pseudo_label_loss" else _through_heads(pseudo_label_loss)
 
 
-def contenders(loss: str, device: torch.device) -> list[str]:
+def contenders(case: Case, device: torch.device) -> list[str]:
     if device.type != "cuda":
         return ["eager", "fastecb"]
-    has_liger = loss not in ("discrepancy", "entropy") and importlib.util.find_spec("liger_kernel")
+    is_ligers = (
+        case.loss in ("cross_entropy", "pseudo_label_loss", "head_pseudo_label_loss") and not case.pixels
+    )
+    has_liger = is_ligers and importlib.util.find_spec("liger_kernel")
     return ["compile", "eager", "fastecb", *["liger"] * bool(has_liger)]
 
 
@@ -110,11 +150,11 @@ def make_step(case: Case, contender: str, inputs: list[Any]) -> Callable[[], tup
     """One forward and backward, which returns the loss and the gradients."""
     if contender == "compile":
         torch.compiler.reset()  # each size gets kernels of its own, and none meets the recompile limit
-        function = torch.compile(EAGER[case.loss], fullgraph=True, dynamic=False)
+        function = torch.compile(PAIRS[case.loss][1], fullgraph=True, dynamic=False)
     elif contender == "liger":
         function = _liger(case.loss)
     else:
-        function = EAGER[case.loss] if contender == "eager" else getattr(kernels, case.loss)
+        function = PAIRS[case.loss][contender == "eager"]
     leaves = trained(inputs)
 
     def step() -> tuple[Tensor, ...]:

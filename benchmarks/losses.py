@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.loss_cases import Case, contenders, make_step
+from benchmarks.loss_cases import SEGMENTATION, Case, contenders, make_step
 from benchmarks.loss_counts import count_on_meta
 
 Step = Callable[[], tuple[torch.Tensor, ...]]
@@ -31,6 +31,8 @@ CASES = [
     *(Case("cross_entropy", *size) for size in [(64, 126), (4096, 1000), (4096, 50_000)]),
     Case("discrepancy", 64, 126),
     Case("entropy", 32, 126),
+    *(Case(loss, 64, 126) for loss in ("smoothed_cross_entropy", "soft_pseudo_label_loss", "masked_kl")),
+    *SEGMENTATION,
 ]
 _ALWAYS_AT_HAND = ("eager", "fastecb")
 _ROUNDS = 7
@@ -41,7 +43,7 @@ _STEPS_IN_A_GRAPH = 20
 def measure(device: torch.device, toy: bool) -> dict[str, Any]:
     """Every case and contender. Off a GPU, small cases run once and nothing is timed."""
     if device.type != "cuda":
-        cases = [case for case in CASES if case.rows <= 64]
+        cases = [case for case in CASES if case.rows <= 64 and not case.pixels]
         return {"timed": False, "cases": [_measure_case(case, device) for case in cases]}
     with torch.cuda.device(device):
         if not toy:
@@ -66,7 +68,7 @@ def time_on_gpu(step: Step) -> dict[str, Any]:
 
 def _measure_case(case: Case, device: torch.device) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for contender in contenders(case.loss, device):
+    for contender in contenders(case, device):
         try:
             step = make_step(case, contender, case.inputs(device))
             result: dict[str, Any] = {"value": step()[0].item()}
@@ -150,7 +152,7 @@ def _compile_side_by_side(device: torch.device) -> None:
 
 
 def _run_once(case: Case, device: torch.device) -> None:
-    for contender in contenders(case.loss, device):
+    for contender in contenders(case, device):
         with suppress(Exception):  # measuring meets it again, and reports it
             make_step(case, contender, case.inputs(device))()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.loss_cases import EAGER, Case, contenders, make_step
+from benchmarks.loss_cases import PAIRS, SEGMENTATION, Case, contenders, make_step
 from benchmarks.loss_counts import count_on_meta, kernel_resources
 from benchmarks.losses import time_on_gpu
 from benchmarks.resources import SHARED_MEMORY_LIMIT
@@ -12,12 +12,16 @@ SIZES = [(32, 31), (32, 126), (96, 345), (1024, 1000), (4096, 1000), (4096, 50_0
 GPU = torch.device("cuda")
 
 
+def name_of(case):
+    return f"{case.loss}-{'x'.join(map(str, (case.rows, case.classes, *case.pixels)))}"
+
+
 def entries(device):
+    cases = [*(Case(loss, *size) for loss in PAIRS for size in SIZES), *SEGMENTATION]
     return [
-        pytest.param(Case(loss, rows, classes), contender, id=f"{loss}-{rows}x{classes}-{contender}")
-        for loss in EAGER
-        for rows, classes in SIZES
-        for contender in contenders(loss, device)
+        pytest.param(case, contender, id=f"{name_of(case)}-{contender}")
+        for case in cases
+        for contender in contenders(case, device)
     ]
 
 
@@ -44,7 +48,7 @@ if torch.cuda.is_available():
             step()
             torch.cuda.synchronize()
 
-        benchmark.group = f"{case.loss} {case.rows}x{case.classes}"
+        benchmark.group = name_of(case)
         benchmark.extra_info.update(time_on_gpu(step))
         if contender in ("eager", "fastecb"):
             benchmark.extra_info.update(count_on_meta(case, contender))

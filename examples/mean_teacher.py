@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from fastecb.engine.methods.base import Batch, Copy, Method, Step, setting
-from fastecb.kernels import cross_entropy
+from fastecb.kernels import consistency_loss, cross_entropy
 
 
 class MeanTeacher(Method):
@@ -25,7 +24,7 @@ class MeanTeacher(Method):
     def adapt(self, step: Step, batch: Batch) -> None:
         student, n = step.branches["cnn"], len(batch.labels)
         logits, target = student(batch.labeled, batch.weak), step.branches["teacher"](batch.weak2)
-        consistency = F.mse_loss(logits[n:].softmax(1), target.softmax(1))
+        consistency = consistency_loss(logits[n:], target)
         ramp = torch.exp(-5 * (1 - step.number / self.config.ramp_steps).clamp_min(0) ** 2)
         step.record("loss/consistency", consistency)
         loss = cross_entropy(logits[:n], batch.labels) + self.config.weight * ramp * consistency

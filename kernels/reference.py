@@ -1,4 +1,4 @@
-"""The losses in plain PyTorch: what CPU tensors run, and what the kernels are tested against."""
+"""The losses in plain PyTorch, with every guard: what the kernels are tested against."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ NORM_EPS = 1e-12
 
 class PseudoLabels(NamedTuple):
     loss: Tensor
-    """The mean over all rows, kept or not. The only field with a gradient."""
+    """Over all rows, kept or not. The only field with a gradient."""
     mask: Tensor
     """Whether each row was kept (bool)."""
     labels: Tensor
@@ -44,9 +44,41 @@ def pseudo_label_loss(
     *,
     temperature: float = 1.0,
     strict: bool = False,
+    per_row: bool = False,
+    weight: Tensor | None = None,
+    soft: bool = False,
+    label_temperature: float = 1.0,
+    probabilities: bool = False,
+    reduction: str = "mean",
 ) -> PseudoLabels:
-    mask, labels, confidence, fault = _select(_widen(teacher.detach()), threshold, temperature, strict)
-    return PseudoLabels(_masked_loss(_widen(student), labels, mask) + fault, mask, labels, confidence)
+    teacher = _widen(teacher.detach())
+    mask, labels, confidence, fault = _select(teacher, threshold, temperature, strict, per_row, probabilities)
+    factor = mask if weight is None else weight.detach().masked_fill(~mask, 0)
+    target = labels
+    if soft:
+        target = _emptied(distribution(teacher, temperature * label_temperature, probabilities), factor)
+    losses = _row_losses(_emptied(_widen(student), factor), target) * factor
+    return PseudoLabels(_reduced(losses + fault, reduction), mask, labels, confidence)
+
+
+def consistency_loss(
+    student: Tensor,
+    teacher: Tensor,
+    mask: Tensor | None = None,
+    *,
+    kind: str = "mse",
+    temperature: float = 1.0,
+    probabilities: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    student, target = _widen(student), distribution(_widen(teacher.detach()), temperature, probabilities)
+    if mask is not None:
+        student, target = _emptied(student, mask), _emptied(target, mask)
+    if kind == "mse":
+        losses = (student.softmax(1) - target).square().mean(1)
+    else:
+        losses = _row_losses(student, target) + torch.xlogy(target, target).sum(1)
+    return _reduced(losses if mask is None else losses * mask.detach(), reduction)
 
 
 def head_pseudo_label_loss(
@@ -62,8 +94,8 @@ def head_pseudo_label_loss(
 ) -> PseudoLabels:
     teacher = _head(teacher_hidden.detach(), teacher_weight.detach(), scale)
     mask, labels, confidence, fault = _select(teacher, threshold, temperature, strict)
-    student = _head(student_hidden.masked_fill(~mask[:, None], 0), student_weight, scale)
-    return PseudoLabels(_masked_loss(student, labels, mask) + fault, mask, labels, confidence)
+    student = _emptied(_head(_emptied(student_hidden, mask), student_weight, scale), mask)
+    return PseudoLabels(_mean(_row_losses(student, labels) * mask + fault), mask, labels, confidence)
 
 
 def discrepancy(a: Tensor, b: Tensor, p: int = 1) -> Tensor:
@@ -74,6 +106,21 @@ def discrepancy(a: Tensor, b: Tensor, p: int = 1) -> Tensor:
 def entropy(logits: Tensor) -> Tensor:
     log_probs = _widen(logits).log_softmax(1)
     return _mean(-(log_probs.exp() * log_probs.masked_fill(log_probs.isneginf(), 0)).sum(1))
+
+
+def distribution(teacher: Tensor, temperature: float, probabilities: bool) -> Tensor:
+    """Probabilities at a temperature of 1 are taken as they are, whatever their sum."""
+    if temperature == 1:
+        return teacher if probabilities else teacher.softmax(1)
+    logits = teacher.log() if probabilities else teacher
+    return ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
+
+
+def check_thresholds(thresholds: Tensor) -> None:
+    if thresholds.is_cpu and not torch.compiler.is_compiling() and thresholds.numel():
+        low, high = thresholds.aminmax()
+        if not 0 <= low.item() <= high.item() <= 1:
+            raise ValueError("threshold must lie between 0 and 1")
 
 
 def _widen(values: Tensor) -> Tensor:
@@ -98,8 +145,13 @@ def _row_losses(logits: Tensor, target: Tensor) -> Tensor:
     return -log_probs.gather(1, labels[:, None])[:, 0] * torch.where(labels == target, 1, torch.nan)
 
 
-def _masked_loss(student: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    return _mean(_row_losses(student.masked_fill(~mask[:, None], 0), labels) * mask)
+def _emptied(values: Tensor, factor: Tensor) -> Tensor:
+    """With zeros in the rows that do not count, since 0 x NaN is NaN, forward and backward."""
+    return values.masked_fill((factor == 0)[:, None], 0)
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else _mean(losses)
 
 
 def _head(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
@@ -110,16 +162,25 @@ def _head(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
 
 
 def _select(
-    teacher: Tensor, threshold: float | Tensor, temperature: float, strict: bool
+    teacher: Tensor,
+    threshold: float | Tensor,
+    temperature: float,
+    strict: bool,
+    per_row: bool = False,
+    probabilities: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
-    """The mask, labels and confidence, then 0, or NaN if a row met a threshold outside 0 to 1."""
+    """The mask, labels and confidence, then 0, or NaN where a row met a threshold outside 0 to 1."""
     top, labels = teacher.max(1)
-    confidence = ((teacher - top[:, None]) / temperature).exp().sum(1).reciprocal()
+    if probabilities and temperature == 1:
+        confidence = top.masked_fill(top.isinf(), torch.nan)
+    else:
+        gaps = teacher.log() - top.log()[:, None] if probabilities else teacher - top[:, None]
+        confidence = (gaps / temperature).exp().sum(1).reciprocal()
     labels = labels.masked_fill(confidence.isnan(), 0)
     fault: Tensor | float = 0.0
     if isinstance(threshold, Tensor):
-        invalid = ~((threshold >= 0) & (threshold <= 1))
-        _refuse(invalid, "threshold must lie between 0 and 1")
-        fault = torch.where(invalid.expand(teacher.shape[1])[labels].any(), torch.nan, 0)
-        threshold = threshold.detach().to(teacher.dtype).expand(teacher.shape[1])[labels]
+        check_thresholds(threshold)
+        threshold = threshold.detach().to(teacher.dtype)
+        threshold = threshold[labels] if threshold.ndim and not per_row else threshold
+        fault = torch.where((threshold >= 0) & (threshold <= 1), 0, torch.nan)
     return confidence > threshold if strict else confidence >= threshold, labels, confidence, fault

@@ -1,4 +1,4 @@
-"""Cross-entropy against hard or soft targets, with optional weights a row."""
+"""Cross-entropy against hard or soft targets, with optional weights per row."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import launch, uses_kernels
+from fastecb.kernels.losses import usual_lines
 from fastecb.kernels.losses.checks import check_matrix, check_row_weight, check_target
 from fastecb.kernels.losses.fuse import Gradients, fuse
 from fastecb.kernels.losses.rows import (
@@ -32,9 +33,10 @@ def cross_entropy(logits: Tensor, target: Tensor, *, weight: Tensor | None = Non
     check_matrix("logits", logits)
     check_target(target, logits)
     if weight is not None:
-        check_row_weight(weight, logits)
+        check_row_weight("weight", weight, "logits", logits)
     if not uses_kernels(logits):
-        return reference.cross_entropy(logits, target, weight=weight)
+        plain = usual_lines if usual_lines.serve(logits, logits) else reference
+        return plain.cross_entropy(logits, target, weight=weight)
     return _fused(logits, target, weight)[0]
 
 
@@ -149,10 +151,9 @@ def _forward(logits: Tensor, target: Tensor, weight: Tensor | None) -> list[Tens
     return results
 
 
-def backward(
+def _backward(
     grads: Gradients, upstream: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None, stats: Tensor
 ) -> None:
-    """`stats` starts each row with its maximum, the log of its softmax denominator and its target's sum."""
     shape = logits.shape
     tiling = tiling_for(*shape)
     args = logits, target, weight, stats, upstream, *grads, *shape, *_strides(logits, target, weight)
@@ -164,6 +165,6 @@ _fused = fuse(
     allocate=allocate_loss,
     forward=_forward,
     save=lambda inputs, results: ((*inputs, results[1]), ()),
-    backward=backward,
+    backward=_backward,
     differentiable=3,
 )

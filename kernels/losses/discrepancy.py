@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import launch, uses_kernels
+from fastecb.kernels.losses import usual_lines
 from fastecb.kernels.losses.checks import check_matrix, check_partner
 from fastecb.kernels.losses.fuse import Gradients, fuse
 from fastecb.kernels.losses.rows import (
@@ -33,7 +34,9 @@ def discrepancy(a: Tensor, b: Tensor, p: int = 1) -> Tensor:
     check_partner("b", b, a.shape, "a", a)
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p!r}")
-    return _fused(a, b, float(p))[0] if uses_kernels(a) else reference.discrepancy(a, b, p)
+    if uses_kernels(a):
+        return _fused(a, b, float(p))[0]
+    return (usual_lines if usual_lines.serve(a, b) else reference).discrepancy(a, b, p)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import launch, uses_kernels
+from fastecb.kernels.losses import usual_lines
 from fastecb.kernels.losses.checks import check_matrix
 from fastecb.kernels.losses.fuse import Gradients, fuse
 from fastecb.kernels.losses.rows import (
@@ -25,7 +26,9 @@ from fastecb.kernels.losses.rows import (
 def entropy(logits: Tensor) -> Tensor:
     """The mean over rows of `-sum(p * log(p))`, where `p = softmax(logits)`."""
     check_matrix("logits", logits)
-    return _fused(logits)[0] if uses_kernels(logits) else reference.entropy(logits)
+    if uses_kernels(logits):
+        return _fused(logits)[0]
+    return (usual_lines if usual_lines.serve(logits, logits) else reference).entropy(logits)
 
 
 @row_kernel

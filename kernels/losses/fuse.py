@@ -21,6 +21,7 @@ def fuse(
     save: Saver,
     backward: Callable[..., None],
     differentiable: int,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Callable[..., list[Tensor]]:
     """Make `forward` differentiable in its first `differentiable` inputs.
 
@@ -28,22 +29,28 @@ def fuse(
     - `allocate(*inputs)` returns the same tensors, unfilled.
     - `save(inputs, results)` returns what backward needs: tensors, starting with the differentiable
       inputs, and floats.
-    - `backward(grads, upstream, *tensors, *floats)` fills `grads`: contiguous, or None where unwanted.
+    - `backward(grads, upstream, *tensors, *floats)` fills `grads`, which are None where unwanted.
 
     Dispatching a custom op costs more than these kernels do, so only compiled code goes through one.
     """
 
+    def allocate_gradients(wanted: Sequence[bool], tensors: Sequence[Any]) -> Gradients:
+        return [
+            torch.empty_like(tensors[index], memory_format=memory_format) if is_wanted else None
+            for index, is_wanted in enumerate(wanted)
+        ]
+
     def differentiate(
         wanted: list[bool], upstream: Tensor, tensors: list[Tensor | None], values: list[float]
     ) -> list[Tensor]:
-        grads = _allocate_gradients(wanted, tensors)
+        grads = allocate_gradients(wanted, tensors)
         backward(grads, upstream, *tensors, *values)
         return _present(grads)
 
     forward_op = torch.library.custom_op(f"fastecb::{name}", forward, mutates_args=())
     backward_op = torch.library.custom_op(f"fastecb::{name}_backward", differentiate, mutates_args=())
     forward_op.register_fake(allocate)
-    backward_op.register_fake(lambda wanted, _, tensors, __: _present(_allocate_gradients(wanted, tensors)))
+    backward_op.register_fake(lambda wanted, _, tensors, __: _present(allocate_gradients(wanted, tensors)))
 
     def remember(ctx: Any, inputs: Inputs, output: list[Tensor]) -> None:
         tensors, ctx.values = save(inputs, output)
@@ -70,7 +77,7 @@ def fuse(
                 f"{name} has no second derivative: for create_graph=True use fastecb.kernels.reference"
             )
         tensors = ctx.saved_tensors
-        grads = _allocate_gradients(ctx.needs_input_grad[:differentiable], tensors)
+        grads = allocate_gradients(ctx.needs_input_grad[:differentiable], tensors)
         backward(grads, upstream, *tensors, *ctx.values)
         return *grads, None
 
@@ -88,13 +95,6 @@ def fuse(
         return results
 
     return call
-
-
-def _allocate_gradients(wanted: Sequence[bool], tensors: Sequence[Any]) -> Gradients:
-    return [
-        torch.empty_like(tensors[index], memory_format=torch.contiguous_format) if is_wanted else None
-        for index, is_wanted in enumerate(wanted)
-    ]
 
 
 def _present(grads: Gradients) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The pseudo-label loss fused with both cosine heads, from hidden features to the loss."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,15 @@ from triton import cdiv, next_power_of_2
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import launch, uses_kernels
+from fastecb.kernels.losses import usual_lines
 from fastecb.kernels.losses.checks import check_matrix, check_partner, check_positive, check_threshold
 from fastecb.kernels.losses.fuse import Gradients, fuse
 from fastecb.kernels.losses.head_backward import head_gradients, head_slopes
 from fastecb.kernels.losses.head_forward import SUMMARIES, head_forward
 from fastecb.kernels.losses.last_program import counter_for
-from fastecb.kernels.losses.pseudo_label import allocate_pseudo_labels, split_threshold, threshold_stride
+from fastecb.kernels.losses.maps import flat
+from fastecb.kernels.losses.rows import allocate_loss
+from fastecb.kernels.losses.selection import allocate_selection, split_threshold
 from fastecb.kernels.reference import PseudoLabels
 
 _MAX_CLASSES = 1_000_000  # CUDA allows a grid 65,535 tiles of classes
@@ -58,16 +61,17 @@ def head_pseudo_label_loss(
     check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
     check_partner("teacher_hidden", teacher_hidden, shape, *lead)
     check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
-    check_threshold(threshold, classes, *lead)
+    check_threshold(threshold, (classes,), *lead)
     check_positive("scale", scale)
     check_positive("temperature", temperature)
     tensors = student_hidden, student_weight, teacher_hidden, teacher_weight
     if not uses_kernels(student_hidden):
-        return reference.head_pseudo_label_loss(
+        is_usual = all(usual_lines.serve(student_hidden, other) for other in tensors[1:])
+        return (usual_lines if is_usual else reference).head_pseudo_label_loss(
             *tensors, threshold, scale=scale, temperature=temperature, strict=strict
         )
     loss, _, mask, labels, confidence = _fused(
-        *tensors, *split_threshold(threshold), float(scale), 1 / temperature, bool(strict)
+        *tensors, *split_threshold(threshold), float(scale), 1 / float(temperature), bool(strict)
     )
     return PseudoLabels(loss, mask, labels, confidence)
 
@@ -100,6 +104,11 @@ def _plan(rows: int, classes: int, width: int, dtype: torch.dtype) -> _Plan:
     return _Plan((row_blocks, splits), forward, (row_blocks, class_blocks), logits, blocks, gradients)
 
 
+def _allocate(hidden: Tensor, *_: Any) -> list[Tensor]:
+    loss, stats = allocate_loss(hidden)
+    return [loss, stats, *allocate_selection(loss, hidden.shape[:1])]
+
+
 def _forward(
     hidden: Tensor,
     weight: Tensor,
@@ -112,7 +121,7 @@ def _forward(
     strict: bool,
 ) -> list[Tensor]:
     rows, (classes, width) = hidden.shape[0], weight.shape
-    results, plan = allocate_pseudo_labels(hidden), _plan(rows, classes, width, hidden.dtype)
+    results, plan = _allocate(hidden), _plan(rows, classes, width, hidden.dtype)
     summaries = results[0].new_empty(rows, SUMMARIES, plan.forward["SPLITS"])
     tensors = (
         hidden,
@@ -125,7 +134,7 @@ def _forward(
         counter_for(hidden),
     )
     strides = *hidden.stride(), *weight.stride(), *teacher_hidden.stride(), *teacher_weight.stride()
-    settings = threshold_stride(thresholds), threshold, scale, sharpness, strict
+    settings = flat(thresholds)[1], threshold, scale, sharpness, strict
     launch(head_forward, plan.forward_grid, *tensors, rows, classes, *strides, *settings, **plan.forward)
     return results
 
@@ -153,7 +162,7 @@ def _backward(
 
 _fused = fuse(
     "head_pseudo_label_loss",
-    allocate=allocate_pseudo_labels,
+    allocate=_allocate,
     forward=_forward,
     save=lambda inputs, results: ((*inputs[:2], *results[1:4]), inputs[6:7]),
     backward=_backward,

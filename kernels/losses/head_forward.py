@@ -9,7 +9,6 @@ import triton.language as tl
 
 from fastecb.kernels.losses.head_logits import cosine_logits, floored
 from fastecb.kernels.losses.last_program import is_last_program
-from fastecb.kernels.losses.pseudo_label import select_rows
 from fastecb.kernels.losses.rows import (
     block_of,
     extend_softmax,
@@ -18,6 +17,7 @@ from fastecb.kernels.losses.rows import (
     row_kernel,
     store_stats,
 )
+from fastecb.kernels.losses.selection import confidence_of, select_rows
 
 SUMMARIES = 8  # numbers that a program leaves for each of its rows
 _SUMMARIES = tl.constexpr(SUMMARIES)
@@ -206,7 +206,7 @@ def _finish(
             confidences,
             row,
             in_rows,
-            teacher_total,
+            confidence_of(teacher_total),
             label,
             thresholds,
             thresholds_stride,

@@ -54,3 +54,20 @@ def check_against_reference(loss, inputs, upstream=1.0, equal_nan=False, **optio
     assert actual[0].dtype == accumulator(inputs[0].dtype)
     assert_same(actual, outputs_of(getattr(reference, loss), inputs, upstream, **options), equal_nan)
     return actual
+
+
+def drawn_logits(shape, rng, device, dtype=torch.float32):
+    """In a layout that `rng` chooses: contiguous, with the classes last in memory, or cropped."""
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    values = (3 * torch.randn([size + 1 for size in shape], generator=generator)).to(device, dtype)
+    cropped = values[tuple(slice(1, None) for _ in shape)]
+    return rng.choice([cropped, cropped.contiguous(), cropped.movedim(1, -1).contiguous().movedim(-1, 1)])
+
+
+def weighed_outputs(function, inputs, **options):
+    """As `outputs_of`, with another upstream gradient for each row of an unreduced loss."""
+    result = function(*inputs, **options)
+    loss = loss_of(result)
+    upstream = torch.linspace(-1.5, 2.5, loss.numel(), dtype=loss.dtype, device=loss.device).view_as(loss)
+    grads = torch.autograd.grad(loss, trained(inputs), upstream)
+    return [tensor.detach() for tensor in (*([result] if torch.is_tensor(result) else result), *grads)]

@@ -13,9 +13,15 @@ LOGITS, LABELS = torch.zeros(4, 3), torch.zeros(4, dtype=torch.int64)
 HIDDEN, WEIGHT = torch.zeros(4, 5), torch.zeros(3, 5)
 GOOD = {
     "cross_entropy": {"logits": LOGITS, "target": LABELS, "weight": torch.ones(4)},
-    "pseudo_label_loss": {"student": LOGITS, "teacher": LOGITS, "threshold": torch.ones(3)},
+    "pseudo_label_loss": {
+        "student": LOGITS,
+        "teacher": LOGITS,
+        "threshold": torch.ones(3),
+        "weight": torch.ones(4),
+    },
     "discrepancy": {"a": LOGITS, "b": LOGITS},
     "entropy": {"logits": LOGITS},
+    "consistency_loss": {"student": LOGITS, "teacher": LOGITS, "mask": torch.ones(4)},
     "head_pseudo_label_loss": {
         "student_hidden": HIDDEN,
         "student_weight": WEIGHT,
@@ -38,9 +44,14 @@ def assert_refused(loss, name, value):
 
 
 @pytest.mark.parametrize("loss", GOOD)
-@pytest.mark.parametrize("value", [[[0.0]], LOGITS[0], LOGITS[None], LOGITS[:, :0], LOGITS.long()])
+@pytest.mark.parametrize("value", [[[0.0]], LOGITS[0], LOGITS[:, :0], LOGITS.long()])
 def test_the_first_argument_must_be_a_float_matrix(loss, value):
     assert_refused(loss, next(iter(GOOD[loss])), value)
+
+
+@pytest.mark.parametrize("loss", [loss for loss in GOOD if "student" not in GOOD[loss]])
+def test_only_some_losses_take_maps(loss):
+    assert_refused(loss, next(iter(GOOD[loss])), LOGITS[None])
 
 
 @pytest.mark.parametrize(("loss", "name"), PARTNERS)
@@ -68,6 +79,10 @@ def test_a_mismatched_dtype(loss, name):
         ("head_pseudo_label_loss", "scale", 0.0),
         ("head_pseudo_label_loss", "student_weight", WEIGHT[:0]),
         ("discrepancy", "p", 3),
+        ("pseudo_label_loss", "threshold", torch.ones(4)),
+        ("pseudo_label_loss", "label_temperature", 0),
+        ("pseudo_label_loss", "reduction", "batchmean"),
+        ("consistency_loss", "kind", "l1"),
         ("cross_entropy", "target", LABELS + 3),
         ("cross_entropy", "target", LABELS - 100),
         ("cross_entropy", "target", LOGITS[:, :2]),

@@ -23,7 +23,7 @@ from tests.kernels.losses.loss_checks import (
 
 # On a GPU nearly every case compiles kernels of its own.
 pytestmark = [quiet_interpreter, *[pytest.mark.slow] * torch.cuda.is_available()]
-ROW_LOSSES = ["cross_entropy", "pseudo_label_loss", "discrepancy", "entropy"]
+ROW_LOSSES = ["cross_entropy", "pseudo_label_loss", "discrepancy", "entropy", "consistency_loss"]
 both_pseudo_label_losses = pytest.mark.parametrize("loss", PSEUDO_LABEL_LOSSES)
 
 

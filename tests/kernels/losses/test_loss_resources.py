@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from benchmarks.loss_cases import EAGER, Case, make_step
+from benchmarks.loss_cases import EAGER, PAIRS, SEGMENTATION, Case, make_step
 from benchmarks.resources import SHARED_MEMORY_LIMIT, TARGETS, compile_in_subprocess
 from fastecb import kernels
 
@@ -15,10 +15,10 @@ HEAD = "head_pseudo_label_loss"
 KERNELS = {
     *(
         f"{loss}_{way}"
-        for loss in ("cross_entropy", "discrepancy", "entropy")
+        for loss in ("cross_entropy", "class_cross_entropy", "lesson", "discrepancy", "entropy")
         for way in ("forward", "backward")
     ),
-    *("pseudo_label_forward", "head_forward", "head_slopes", "head_gradients"),
+    *("head_forward", "head_slopes", "head_gradients"),
 }
 
 
@@ -29,16 +29,18 @@ def run_on_meta(losses, rows, classes, dtype=torch.float32):
 
 
 def run_at_ecbs_largest_size():
-    run_on_meta(EAGER, 96, 345)
+    run_on_meta([*EAGER, "smoothed_cross_entropy"], 96, 345)
 
 
 def run_at_ecbs_other_sizes():
     run_on_meta(EAGER, 32, 31)
-    run_on_meta(EAGER, 32, 126)
+    run_on_meta(PAIRS, 32, 126)
+    for case in SEGMENTATION:
+        make_step(case, "fastecb", case.inputs("meta"))()
 
 
 def run_with_the_largest_tiles():
-    run_on_meta(EAGER, 4096, 50_000)
+    run_on_meta([*EAGER, "smoothed_cross_entropy"], 4096, 50_000)
 
 
 def run_in_other_dtypes_and_with_every_option():
@@ -47,6 +49,8 @@ def run_in_other_dtypes_and_with_every_option():
     a, b = Case("discrepancy", 64, 126).inputs("meta", torch.float16)
     kernels.cross_entropy(a, b, weight=b[:, 0]).backward()
     kernels.pseudo_label_loss(a, b, b[0], strict=True).loss.backward()
+    kernels.pseudo_label_loss(a, b, 0.5, temperature=2, soft=True, probabilities=True).loss.backward()
+    kernels.functional.cross_entropy(a, b, b[0].detach(), label_smoothing=0.1).backward()
     kernels.discrepancy(a, b, p=2).backward()
 
 
