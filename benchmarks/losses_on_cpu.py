@@ -14,10 +14,10 @@ ROUNDS, ROUND_SECONDS = 41, 0.004
 
 
 def _seconds(step: Callable[[], object], calls: int) -> float:
-    start = time.process_time()
+    start = time.thread_time()
     for _ in range(calls):
         step()
-    return (time.process_time() - start) / calls
+    return (time.thread_time() - start) / calls
 
 
 def ratio(case: Case) -> float:

@@ -112,8 +112,7 @@ def distribution(teacher: Tensor, temperature: float, probabilities: bool) -> Te
     """Probabilities at a temperature of 1 are taken as they are, whatever their sum."""
     if temperature == 1:
         return teacher if probabilities else teacher.softmax(1)
-    logits = teacher.log() if probabilities else teacher
-    return ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
+    return ((teacher.log() if probabilities else teacher) / temperature).softmax(1)
 
 
 def check_thresholds(thresholds: Tensor) -> None:

@@ -24,12 +24,12 @@ def check_matrix(name: str, matrix: Tensor, *, or_map: bool = False) -> None:
         raise ValueError(f"{name} must have {count} dimensions and a class, not shape {tuple(shape)}")
 
 
-def check_lesson(
-    student: Tensor, teacher: Tensor, temperature: float, reduction: str, probabilities: bool
-) -> None:
+def check_student_and_teacher(student: Tensor, teacher: Tensor, probabilities: bool) -> None:
     check_matrix("student", student, or_map=True)
     (_check_factor if probabilities else check_partner)("teacher", teacher, student.shape, "student", student)
-    check_positive("temperature", temperature)
+
+
+def check_reduction(reduction: str) -> None:
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
@@ -59,7 +59,7 @@ def check_row_weight(name: str, weight: Tensor, lead_name: str, lead: Tensor) ->
 
 def check_threshold(threshold: float | Tensor, shape: tuple[int, ...], lead_name: str, lead: Tensor) -> None:
     """`shape` is that of a tensor with more than one."""
-    if isinstance(threshold, Tensor):
+    if type(threshold) is not float and isinstance(threshold, Tensor):
         _check_place("threshold", threshold, shape if threshold.ndim else (), lead_name, lead)
         if threshold.dtype not in FLOATS:
             raise TypeError(f"threshold must be a floating-point tensor, not {threshold.dtype}")

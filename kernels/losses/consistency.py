@@ -5,7 +5,12 @@ from torch import Tensor
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
 from fastecb.kernels.losses import lesson, usual_lines
-from fastecb.kernels.losses.checks import check_lesson, check_row_weight
+from fastecb.kernels.losses.checks import (
+    check_positive,
+    check_reduction,
+    check_row_weight,
+    check_student_and_teacher,
+)
 from fastecb.kernels.losses.maps import REDUCTIONS, as_map, row_shape
 
 
@@ -25,15 +30,20 @@ def consistency_loss(
     `(p - q) ** 2` for "mse", or the sum of `q * log(q / p)` for "kl", times its `mask`: a bool or a float.
     Only `student` gets a gradient.
     """
-    check_lesson(student, teacher, temperature, reduction, probabilities)
+    if not (is_usual := usual_lines.serve(student, teacher)):
+        check_student_and_teacher(student, teacher, probabilities)
+    check_positive("temperature", temperature)
+    check_reduction(reduction)
     if kind not in ("mse", "kl"):
         raise ValueError(f"kind must be 'mse' or 'kl', not {kind!r}")
     if mask is not None:
         check_row_weight("mask", mask, "student", student)
         mask = mask.detach()
+    options = kind, temperature, probabilities, reduction
+    if is_usual and (loss := usual_lines.consistency_loss(student, teacher, mask, *options)) is not None:
+        return loss
     if not uses_kernels(student):
-        plain = usual_lines if usual_lines.serve(student, teacher) else reference
-        return plain.consistency_loss(
+        return reference.consistency_loss(
             student, teacher, mask, kind=kind, temperature=temperature, probabilities=probabilities,
             reduction=reduction,
         )  # fmt: skip

@@ -30,13 +30,13 @@ _OPTIONS = {"enable_fp_fusion": False}
 
 def discrepancy(a: Tensor, b: Tensor, p: int = 1) -> Tensor:
     """The mean over rows and classes of `abs(softmax(a) - softmax(b)) ** p`, for `p` of 1 or 2."""
-    check_matrix("a", a)
-    check_partner("b", b, a.shape, "a", a)
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p!r}")
-    if uses_kernels(a):
-        return _fused(a, b, float(p))[0]
-    return (usual_lines if usual_lines.serve(a, b) else reference).discrepancy(a, b, p)
+    if usual_lines.serve(a, b) and a.ndim == 2:
+        return usual_lines.discrepancy(a, b, p)
+    check_matrix("a", a)
+    check_partner("b", b, a.shape, "a", a)
+    return _fused(a, b, float(p))[0] if uses_kernels(a) else reference.discrepancy(a, b, p)
 
 
 @triton.jit

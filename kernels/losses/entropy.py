@@ -26,9 +26,9 @@ from fastecb.kernels.losses.rows import (
 def entropy(logits: Tensor) -> Tensor:
     """The mean over rows of `-sum(p * log(p))`, where `p = softmax(logits)`."""
     check_matrix("logits", logits)
-    if uses_kernels(logits):
-        return _fused(logits)[0]
-    return (usual_lines if usual_lines.serve(logits, logits) else reference).entropy(logits)
+    if usual_lines.serve(logits, logits) and (loss := usual_lines.entropy(logits)) is not None:
+        return loss
+    return _fused(logits)[0] if uses_kernels(logits) else reference.entropy(logits)
 
 
 @row_kernel

@@ -58,16 +58,25 @@ def head_pseudo_label_loss(
     if not 0 < classes <= _MAX_CLASSES:
         raise ValueError(f"student_weight must have 1 to {_MAX_CLASSES:,} classes, not {classes}")
     lead = "student_hidden", student_hidden
-    check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
-    check_partner("teacher_hidden", teacher_hidden, shape, *lead)
-    check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
+    is_usual = (
+        usual_lines.serve(student_hidden, teacher_hidden)
+        and usual_lines.serve(student_weight, teacher_weight)
+        and (student_weight.dtype, student_weight.shape[1]) == (student_hidden.dtype, shape[1])
+    )
+    if not is_usual:
+        check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
+        check_partner("teacher_hidden", teacher_hidden, shape, *lead)
+        check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
     check_threshold(threshold, (classes,), *lead)
     check_positive("scale", scale)
     check_positive("temperature", temperature)
     tensors = student_hidden, student_weight, teacher_hidden, teacher_weight
+    if is_usual and (
+        found := usual_lines.head_pseudo_label_loss(*tensors, threshold, scale, temperature, strict)
+    ):
+        return found
     if not uses_kernels(student_hidden):
-        is_usual = all(usual_lines.serve(student_hidden, other) for other in tensors[1:])
-        return (usual_lines if is_usual else reference).head_pseudo_label_loss(
+        return reference.head_pseudo_label_loss(
             *tensors, threshold, scale=scale, temperature=temperature, strict=strict
         )
     loss, _, mask, labels, confidence = _fused(

@@ -5,7 +5,13 @@ from torch import Tensor
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
 from fastecb.kernels.losses import lesson, usual_lines
-from fastecb.kernels.losses.checks import check_lesson, check_positive, check_row_weight, check_threshold
+from fastecb.kernels.losses.checks import (
+    check_positive,
+    check_reduction,
+    check_row_weight,
+    check_student_and_teacher,
+    check_threshold,
+)
 from fastecb.kernels.losses.maps import REDUCTIONS, as_map, row_shape
 from fastecb.kernels.losses.selection import split_threshold
 from fastecb.kernels.reference import PseudoLabels
@@ -33,15 +39,20 @@ def pseudo_label_loss(
     each row's loss. A `soft` label is that whole distribution, sharpened again by `label_temperature`.
     Only `student` gets a gradient.
     """
-    check_lesson(student, teacher, temperature, reduction, probabilities)
-    check_threshold(threshold, row_shape(student) if per_row else student.shape[1:2], "student", student)
+    if not (is_usual := usual_lines.serve(student, teacher)):
+        check_student_and_teacher(student, teacher, probabilities)
+    check_positive("temperature", temperature)
+    check_reduction(reduction)
+    check_threshold(threshold, row_shape(student) if per_row else (student.shape[1],), "student", student)
     check_positive("label_temperature", label_temperature)
     if weight is not None:
         check_row_weight("weight", weight, "student", student)
         weight = weight.detach()
+    options = temperature, strict, per_row, weight, soft, label_temperature, probabilities, reduction
+    if is_usual and (found := usual_lines.pseudo_label_loss(student, teacher, threshold, *options)):
+        return found
     if not uses_kernels(student):
-        plain = usual_lines if usual_lines.serve(student, teacher) else reference
-        return plain.pseudo_label_loss(
+        return reference.pseudo_label_loss(
             student, teacher, threshold, temperature=temperature, strict=strict, per_row=per_row,
             weight=weight, soft=soft, label_temperature=label_temperature, probabilities=probabilities,
             reduction=reduction,
