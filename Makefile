@@ -13,7 +13,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.full: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install --no-compile -e '.[dali,deepspeed,onnx,trackers,dev]'
+	$(BIN)/pip install --no-compile -e '.[dali,deepspeed,onnx,slurm,trackers,dev]'
 	touch .venv/.core $@
 
 install: .venv/.full

@@ -44,6 +44,8 @@ class Batch:
     unlabeled_indices: Tensor | None = None
     draws: Tensor | None = None  # Uniform in (0, 1): a row for each of one set's rows.
     source_count: int | None = None  # None where every labelled row is the source's.
+    # The last labelled rows may be unlabelled images that the method chose, whose `labels` are -1.
+    chosen_count: int = 0
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in ALL_VIEWS:
@@ -58,7 +60,14 @@ class Batch:
 
     @property
     def target_rows(self) -> slice:
-        return slice(self.source_rows.stop, len(self.labeled))
+        return slice(self.source_rows.stop, self.chosen_rows.start)
+
+    @property
+    def chosen_rows(self) -> slice:
+        return slice(len(self.labeled) - self.chosen_count, len(self.labeled))
+
+    def views(self, *names: str) -> list[Tensor]:
+        return [self.tensors()[name] for name in names]
 
     def tensors(self) -> dict[str, Tensor]:
         return self._tensor_fields() | self.more

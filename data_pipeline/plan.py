@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastecb.data_pipeline.datasets.listing import NO_LABEL
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import centre_offset, resize_side
@@ -15,6 +16,7 @@ from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
 PHASES = ("warmup", "adapt")
 SETS = ("source", "labeled_target", "unlabeled")
+CHOSEN = "chosen"
 
 MAGNITUDES = {
     Operation.BRIGHTNESS: (0.05, 0.95),
@@ -32,6 +34,7 @@ MAGNITUDES = {
 _LOWEST, _HIGHEST = np.array([MAGNITUDES.get(operation, (0.0, 0.0)) for operation in Operation]).T
 # Each has a random stream of its own, as does every view beyond the paper's. Stored runs rely on the numbers.
 _SOURCE, _LABELED_TARGET, _UNLABELED, _PAPER_VIEWS, _DRAWS, _FIRST_VIEW = range(6)
+_CHOSEN = 1000  # Its views' streams follow it.
 # The middles of this many cells are exact in float32, so no draw rounds to 0 or 1.
 _DRAW_CELLS = 2**23
 
@@ -66,6 +69,7 @@ class Planner:
 
     Everything is drawn for the whole batch and then shared out, so no row depends on the number of ranks.
     A set named in `weights` is drawn by them, with replacement. `draws` counts a row's random numbers.
+    With `chosen`, adaptation's labelled rows end with a second draw from the unlabelled images.
     """
 
     def __init__(
@@ -80,29 +84,39 @@ class Planner:
         augmentation: Augmentation = Augmentation(),  # noqa: B008 (it is frozen)
         weights: Mapping[str, np.ndarray] = {},
         draws: int = 0,
+        chosen: bool = False,
     ) -> None:
         if batch_size % world_size:
             raise ValueError(f"{world_size} ranks cannot share a batch of {batch_size}")
         self.seed, self.batch_size, self.image_size = seed, batch_size, image_size
-        self.augmentation, self.draws = augmentation, draws
+        self.augmentation, self.draws, self._chosen = augmentation, draws, chosen
         self.share = batch_size // world_size
         self._rows = slice(rank * self.share, (rank + 1) * self.share)
-        self._splits, self._sets = splits, (splits.source, splits.labeled_target, splits.unlabeled)
+        self._splits = splits
+        streams = dict(zip(SETS, (_SOURCE, _LABELED_TARGET, _UNLABELED), strict=True))
+        self._sets = {stream: getattr(splits, name) for name, stream in streams.items()}
         self._labels = {
             stream: images.labels
-            for stream, images in enumerate(self._sets[:_UNLABELED])
-            if images.labels is not None and len(images)
+            for stream, images in self._sets.items()
+            if stream != _UNLABELED and images.labels is not None and len(images)
         }
+        if chosen:
+            streams[CHOSEN], self._sets[_CHOSEN] = _CHOSEN, splits.unlabeled
         self._operations = np.array(
             [Operation[name.upper()] for name in augmentation.operations or ["identity"]]
         )
-        self._samplers: list[Shuffled | Weighted] = [Shuffled(len(images)) for images in self._sets]
+        self._samplers: dict[int, Shuffled | Weighted] = {
+            stream: Shuffled(len(images)) for stream, images in self._sets.items()
+        }
         for name, values in weights.items():
-            if name not in SETS:
-                raise InputError(f"There is no set {name!r} to weight: choose from {', '.join(SETS)}.")
-            count = len(self._sets[SETS.index(name)])
+            if name not in streams:
+                raise InputError(f"There is no set {name!r} to weight: choose from {', '.join(streams)}.")
+            count = len(self._sets[streams[name]])
             if count or np.size(values):
-                self._samplers[SETS.index(name)] = Weighted(name, values, count)
+                self._samplers[streams[name]] = Weighted(name, values, count)
+
+    def draws_chosen(self, phase: str) -> bool:
+        return self._chosen and phase == "adapt"
 
     def rows(self, phase: str, view: str) -> int:
         """How many of this view a step has on this rank."""
@@ -112,15 +126,19 @@ class Planner:
         """A view's draws do not depend on which others are asked for."""
         stage = PHASES.index(phase)
         picked = {stream: self._pick(stage, stream, step) for stream in self._labels}
+        labels = [self._labels[stream][rows] for stream, rows in picked.items()]
+        if self.draws_chosen(phase):
+            picked[_CHOSEN] = self._pick(stage, _CHOSEN, step)
+            labels.append(np.full(self.share, NO_LABEL))
         unlabeled = self._pick(stage, _UNLABELED, step) if phase == "adapt" else np.empty(0, np.int64)
         crops, distortions = self._augmentations(phase, step, views)
         return Plan(
             labeled=np.concatenate([self._numbers(stream, rows) for stream, rows in picked.items()]),
-            labels=np.concatenate([self._labels[stream][rows] for stream, rows in picked.items()]),
+            labels=np.concatenate(labels),
             unlabeled=self._numbers(_UNLABELED, unlabeled),
             labeled_indices=np.concatenate(
                 [
-                    rows + (0 if stream == _SOURCE else len(self._splits.source))
+                    rows + len(self._splits.source) * (stream == _LABELED_TARGET)
                     for stream, rows in picked.items()
                 ]
             ),
@@ -131,7 +149,7 @@ class Planner:
         )
 
     def _set_count(self, phase: str, view: str) -> int:
-        return len(self._labels) if is_labeled(view) else int(phase == "adapt")
+        return len(self._labels) + self.draws_chosen(phase) if is_labeled(view) else int(phase == "adapt")
 
     def _pick(self, stage: int, stream: int, step: int) -> np.ndarray:
         return self._samplers[stream].rows((self.seed, stage, stream), step, self.batch_size)[self._rows]
@@ -156,7 +174,7 @@ class Planner:
         paper_crops = dict(zip(PAPER_VIEWS, np.split(self._crops(shared, 4), [2, 3]), strict=True))
         crops, distortions = {}, {}
         for view in views:
-            sets, most_sets = self._set_count(phase, view), 2 if is_labeled(view) else 1
+            sets, most_sets = (len(self._labels), 2) if is_labeled(view) else (int(phase == "adapt"), 1)
             if view in PAPER_VIEWS:
                 generator, drawn = shared, paper_crops[view]
             else:
@@ -166,7 +184,16 @@ class Planner:
             if is_strong(view):
                 parts = self._distortions(generator, most_sets)
                 distortions[view] = Distortions(*(self._own_rows(part[:sets]) for part in parts))
+            if is_labeled(view) and self.draws_chosen(phase):
+                generator = self._generator(phase, _CHOSEN + 1 + ALL_VIEWS.index(view), step)
+                crops[view] = self._extended(crops[view], self._crops(generator, 1, is_plain(view)))
+                if is_strong(view):
+                    more = self._distortions(generator, 1)
+                    distortions[view] = Distortions(*map(self._extended, distortions[view], more))
         return crops, distortions
+
+    def _extended(self, rows: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        return np.concatenate([rows, self._own_rows(drawn)])
 
     def _own_rows(self, drawn: np.ndarray) -> np.ndarray:
         """From (sets, whole batch, fields) to this rank's rows, one set after another."""

@@ -52,6 +52,9 @@ class DataConfig:
     shots: int | Literal["all"] = key(
         3, "warmup", "Labelled target images per class; 0 is UDA, and `all` uses every label", 0
     )
+    active: bool = key(
+        False, "warmup", "Withhold the shots' labels. It is on for a method that asks for as many of its own"
+    )
     labels: str | None = key(None, None, "A table of further target labels, as `fastecb suggest` writes")
     image_size: int = key(224, "warmup", "Side of a view in pixels", 16, 1024)
     bit_depth: int | None = key(

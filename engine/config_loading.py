@@ -126,13 +126,19 @@ def _without_method(flat: Mapping[str, Any]) -> Config:
     return config
 
 
-def _method(flat: Mapping[str, Any], other_methods: Iterable[str]) -> MethodChoice:
+def _registry() -> Any:
     from fastecb.engine.methods import registry  # which loads the models, as reading a stored run must not
 
+    return registry
+
+
+def _method(flat: Mapping[str, Any], other_methods: Iterable[str]) -> MethodChoice:
+    registry = _registry()
     chosen = _checked("method.name", flat.get("method.name", MethodChoice.name))
     known = dict(SETTINGS)
-    for method in (*registry.METHODS, *other_methods, chosen):
-        known |= {f"method.{name}": declared for name, declared in registry.declared_settings(method).items()}
+    if any(name.startswith("method.") and name != "method.name" for name in flat):
+        for method in (*registry.METHODS, *other_methods, chosen):
+            known |= {f"method.{name}": field for name, field in registry.declared_settings(method).items()}
     given = {
         name.removeprefix("method."): _checked(name, value, known)
         for name, value in flat.items()
@@ -147,7 +153,15 @@ def build_config(*layers: Mapping[str, Any], other_methods: Iterable[str] = ()) 
     The keys of another method, built in or among `other_methods`, are checked and then left out.
     """
     flat = _merged(layers)
-    return replace(_without_method(flat), method=_method(flat, other_methods))
+    config = replace(_without_method(flat), method=_method(flat, other_methods))
+    if _registry().find_method(config.method.name).asks_for_labels:
+        config = replace(config, data=replace(config.data, active=True))
+    if config.data.active and config.data.shots in (0, "all"):
+        raise InputError(
+            f"data.shots is {config.data.shots}, but with data.active or a method that asks for labels, "
+            "it is how many may be asked for per class: give a number from 1."
+        )
+    return config
 
 
 def override_stored(config: Config, overrides: Mapping[str, Any]) -> Config:

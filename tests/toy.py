@@ -42,6 +42,24 @@ OUTSIDE_METHODS = {
     "flexmatch": {"method.name": f"{REPOSITORY}/examples/flexmatch.py:FlexMatch", "method.threshold": 0.5},
     "pairs": {"method.name": f"{REPOSITORY}/tests/engine/methods/outside.py:Pairs"},
 }
+_ANY = {"method.threshold": 0.4}
+PAPERS_METHODS = {
+    "cdac": _ANY | {"method.top_features": 2},
+    "sla": _ANY | {"method.delay": 0.4, "method.refresh_interval": 0.2},
+    "sla_over_mme": {"method.name": "sla", "method.host": "mme"},
+    "decota": {"method.threshold": 0.55},
+    "proml": _ANY,
+    "g_abc": _ANY | {"method.table_threshold": 0.4, "method.refresh_interval": 0.4},
+    "star": _ANY | {"method.ask_interval": 0.25},
+    "sentry": {"method.refresh_interval": 0.5, "method.queue": 6, "data.shots": 0},
+    "jan": {"data.shots": 0},
+    "gsde": {"method.rounds": 2, "data.shots": 0},
+    "atdoc": {},
+    "mdd": {"data.shots": 0},
+    "mcc": {"data.shots": 0},
+    "bnm": {"data.shots": 0},
+}
+PAPERS_METHODS = {name: {"method.name": name} | settings for name, settings in PAPERS_METHODS.items()}
 
 
 def write_config(config, path):

@@ -1,4 +1,4 @@
-# ECB and every baseline, from one warm-up.
+# ECB and the five simplest baselines, from one warm-up.
 base: officehome-ssda-3shot
 schedule: {oracle: true}  # the paper's figures are the best seen on the test set
 grid:

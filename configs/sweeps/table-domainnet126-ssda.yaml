@@ -9,6 +9,16 @@ tasks:
   - [sketch, painting]
   - [real, sketch]
   - [painting, real]
+variants:
+  - {}  # ECB
+  - {method.name: ent}
+  - {method.name: mme}
+  - {method.name: decota}
+  - {method.name: cdac}
+  - {method.name: sla}
+  - {method.name: proml}
+  - {method.name: g_abc}
+  - {method.name: atdoc}
 grid:
   data.shots: [1, 3]
   seed: [1]

@@ -4,6 +4,13 @@ schedule: {oracle: true}  # the paper's figures are the best seen on the test se
 tasks:
   - [webcam, amazon]
   - [dslr, amazon]
+variants:
+  - {}  # ECB
+  - {method.name: ent}
+  - {method.name: mme}
+  - {method.name: star}
+  - {method.name: cdac}
+  - {method.name: g_abc}
 grid:
   data.shots: [1, 3]
   seed: [1]

@@ -87,6 +87,7 @@ class Feed:
             unlabeled_indices=unlabeled_indices if unlabeled else None,
             draws=self._draws.target if self._draws else None,
             source_count=planner.share,
+            chosen_count=planner.share * planner.draws_chosen(phase),
         )
 
     def restart(self, planner: Planner, start: int, stop: int) -> None:

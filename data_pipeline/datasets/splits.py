@@ -63,6 +63,7 @@ class Splits:
     listing: Listing = field(repr=False)
     locator: Locator = field(repr=False)
     notes: tuple[str, ...] = ()  # What was left out.
+    withheld: int = 0  # The last of `unlabeled` are this many shots, without their labels.
     bit_depth: int | None = None
     as_format_1: bool = False  # Read as a run that began in that format read it.
     survey: "Survey | None" = field(default=None, repr=False)
@@ -103,7 +104,35 @@ class Splits:
 
     def save_lists(self, folder: Path) -> None:
         """Write the task in the field's format, for `data.lists` to read back."""
-        write_lists(folder, self.listing, self.source_name, self.target_name, self.shots)
+        listing, cut = self.listing, len(self.unlabeled) - self.withheld
+        if self.withheld:
+            listing = listing._replace(
+                unlabeled=listing.unlabeled[:cut], labeled_target=listing.unlabeled[cut:]
+            )
+        write_lists(folder, listing, self.source_name, self.target_name, self.shots)
+
+    def without_shots(self) -> "Splits":
+        """For a method that asks for its labels. The test set is not given the shots."""
+        listing = self.listing
+        return replace(
+            self,
+            labeled_target=self.labeled_target.take(np.arange(0)),
+            unlabeled=ImageSet(self.unlabeled.paths + self.labeled_target.paths, None),
+            listing=listing._replace(
+                labeled_target=[], unlabeled=[*listing.unlabeled, *listing.labeled_target]
+            ),
+            withheld=len(self.labeled_target),
+        )
+
+    def without_asked(self, digests: Sequence[int]) -> "Splits":
+        """With none of the images whose labels were asked for, or their copies, left to score."""
+        if not len(digests):
+            return self
+        test, whole_test = (
+            images.take(np.flatnonzero(~np.isin(self.digests(images), digests)))
+            for images in (self.test, self.whole_test)
+        )
+        return replace(self, test=test, whole_test=whole_test)
 
     def without_copies(self, survey: "Survey") -> "Splits":
         """With nothing scored that the model learnt from or was chosen by under another name."""

@@ -1,5 +1,6 @@
 """`model.safetensors`: the chosen CNN branch, with all that is needed to use it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,21 +14,31 @@ from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
 from fastecb.engine.config import Config, ModelConfig
 from fastecb.engine.inference.novelty import as_references
 from fastecb.engine.models.blueprint import Blueprint
+from fastecb.engine.models.ensemble import Encoders, Heads
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.padding import pad_features_to
 from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, write_tensors
 
 _REFERENCES = "references"
+_FIRST_LAYER = r"cnn_head\.(\d\.)?fc1\.weight"
 
 
 def write_model(
-    path: Path, state: Tensors, config: Config, classes: Sequence[str], references: torch.Tensor | None = None
+    path: Path,
+    state: Tensors,
+    config: Config,
+    classes: Sequence[str],
+    references: torch.Tensor | None = None,
+    asked: Sequence[int] = (),
 ) -> None:
-    """`references` are the CNN encoder's features of images of the classes, for "none of these"."""
+    """`references` are the CNN encoder's features of images of the classes, for "none of these".
+
+    `asked` are the digests of the images whose labels its method asked for, which must never be scored.
+    """
     tensors = {key: value for key, value in state.items() if key.startswith(("cnn.", "cnn_head."))}
     if references is not None and len(references):
         tensors[_REFERENCES] = as_references(references)
-    write_tensors(path, tensors, describe_model(config, classes))
+    write_tensors(path, tensors, describe_model(config, classes) | ({"asked": list(asked)} if asked else {}))
 
 
 def describe_model(config: Config, classes: Sequence[str]) -> dict[str, Any]:
@@ -104,13 +115,22 @@ class DeployedModel(nn.Module):
         self.preprocessing = description["preprocessing"]
         self.image_size: int = self.preprocessing["crop"]
         self.bit_depth: int | None = self.preprocessing.get("bit_depth")
-        self.cnn = _stored_blueprint(description["model"], self.image_size, path).build()
-        first_layer = state["cnn_head.fc1.weight"]
-        self.cnn_head = Head(first_layer.shape[1], len(self.classes))
-        pad_features_to(self.cnn, first_layer.shape[1])
+        self.asked: list[int] = description.get("asked", [])
+        first_layers = [value for key, value in state.items() if re.fullmatch(_FIRST_LAYER, key)]
+        first_layer, self.members = first_layers[0], len(first_layers)
+        blueprint, width = (
+            _stored_blueprint(description["model"], self.image_size, path),
+            first_layer.shape[1],
+        )
+        encoders = [blueprint.build() for _ in first_layers]
+        heads = [Head(width, len(self.classes)) for _ in first_layers]
+        for encoder in encoders:
+            pad_features_to(encoder, width)
+        self.cnn: nn.Module = Encoders(encoders) if self.members > 1 else encoders[0]
+        self.cnn_head: Head | Heads = Heads(heads) if self.members > 1 else heads[0]
         references = state.pop(_REFERENCES, None)
         self.to(first_layer.dtype).load_state_dict(state)
-        if references is not None and references.shape[1:] != first_layer.shape[1:]:
+        if references is not None and references.shape[1:] != (self.members * width,):
             raise ValueError(f"its references have the shape {tuple(references.shape)}")
         self.register_buffer(_REFERENCES, references, persistent=False)
 

@@ -27,8 +27,9 @@ def evaluate_run(
     """`config` is the run's own, perhaps pointed at other data by the settings that are `named`."""
     model = DeployedModel(run)
     splits, is_own_split = scored_images(RunFolder(run), config, model.classes, named, observer)
+    splits = splits.without_asked(model.asked)
     if not len(splits.test):
-        raise InputError(f"Every test image of {run} chose its model. Name another data.target.")
+        raise InputError(f"Every test image of {run} chose or trained its model. Name another data.target.")
 
     world = World(choose_device(config.runtime.device))
     dtype = DTYPES[resolve_precision(config.runtime.precision, world.device)]

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.inference.deployed import DeployedModel, describe_model
+from fastecb.engine.models.ensemble import as_deployed, members
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.split_record import SplitRecord
-from fastecb.engine.runs.storage import within
 from fastecb.engine.training.own_split import recover_record
 
 
@@ -29,12 +29,7 @@ def best_so_far(folder: RunFolder, on_note: Callable[[str], None]) -> DeployedMo
     step = progress.selected.get("step", progress.step)
     is_adapted = progress.phase == "adapt" and step > 0
     # Until then a copy is the CNN itself, and the warm-up may be another method's.
-    branch = progress.deployed if is_adapted else "cnn"
-    state = {
-        f"cnn{part}.{key}": value
-        for part in ("", "_head")
-        for key, value in within(weights, f"{branch}{part}.").items()
-    }
+    state = as_deployed(weights, members(progress.deployed if is_adapted else "cnn"))
     model = DeployedModel(folder.path, (state, describe_model(config, record_of(folder).classes)))
     if is_adapted:
         moment = f"step {step} of adaptation"

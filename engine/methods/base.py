@@ -1,5 +1,6 @@
 """What a method is: a step, and a declaration of all that the step needs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
 from fastecb.engine.config import MethodConfig, setting
-from fastecb.engine.methods.step import Pause, SetName, Sizes, Step
+from fastecb.engine.methods.step import DrawnSet, Pause, Sizes, Step
 
 __all__ = ["Batch", "Copy", "Method", "NoSettings", "Pause", "Sizes", "Step", "setting"]
 
@@ -39,13 +40,27 @@ class Method:
     labeled_views: tuple[str, ...] = ()
     # Columns of `batch.draws`.
     random_draws = 0
-    # The branch that is validated, selected and delivered.
+    # Whether the labelled rows end with `batch.chosen_rows`: unlabelled images, for it to label itself.
+    draws_chosen = False
+    # False spares the ViT's warm-up, unless a head start or the selection needs it.
+    uses_vit = True
+    # Whether a task with no labelled target images is refused.
+    needs_shots = False
+    # Whether it gets no shots, and may `pause.ask` for as many labels instead.
+    asks_for_labels = False
+    # The branch that is validated, selected and delivered. "a+b" delivers the mean of their probabilities.
     deployed = "cnn"
     # False for a step that must read values back, or whose shapes vary.
     capturable = True
+    # The engine sets it.
+    adapt_steps = 0
 
     def __init__(self, config: Any) -> None:
         self.config = config
+
+    def steps(self, share: float) -> int:
+        """That share of the adaptation, and at least one."""
+        return max(1, round(share * self.adapt_steps))
 
     def extra_branches(self) -> dict[str, Copy]:
         """Reached as `step.branches[name]`, beside "cnn" and "vit"."""
@@ -70,9 +85,18 @@ class Method:
         """Steps between pauses. There is always one before the first step."""
         return None
 
+    def pauses_before(self, step: int) -> bool:
+        """For pauses that come at no fixed interval."""
+        every = self.refresh_every(self.adapt_steps)
+        return step == 0 or (every is not None and step % max(every, 1) == 0)
+
     def refresh(self, pause: Pause) -> None:
         """Work outside the step, such as a pass over the target."""
 
-    def sampling(self, pause: Pause) -> dict[SetName, torch.Tensor]:
+    def sampling(self, pause: Pause) -> dict[DrawnSet, torch.Tensor]:
         """After each `refresh`, a weight per image for the sets that are not to be shuffled evenly."""
         return {}
+
+    def rate_restarts(self) -> Iterable[int]:
+        """The steps at which the rates' schedule begins anew."""
+        return ()

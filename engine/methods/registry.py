@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import MethodChoice
+from fastecb.engine.config import Config, MethodChoice
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.base import Method
 
@@ -99,12 +99,20 @@ def _declared(method: Any) -> dict[str, Field[Any]]:
 def choose(name: str, given: Mapping[str, Any]) -> MethodChoice:
     """With every setting of that method, and none of another's."""
     own = {key: value for key, value in given.items() if key in declared_settings(name)}
-    # As they will be when a stored config is read back.
-    return MethodChoice(
-        name, yaml.safe_load(yaml.safe_dump(asdict(find_method(name).Settings(**own)), sort_keys=False))
-    )
+    settings = asdict(find_method(name).Settings(**own))
+    if not all(type(value) in (bool, int, float, str) for value in settings.values()):
+        settings = yaml.safe_load(yaml.safe_dump(settings, sort_keys=False))  # as a stored config gives them
+    return MethodChoice(name, settings)
 
 
-def create_method(choice: MethodChoice) -> Method:
-    method = find_method(choice.name)
-    return method(method.Settings(**choice.settings))
+def create_method(choice: MethodChoice, adapt_steps: int) -> Method:
+    kind = find_method(choice.name)
+    method = kind(kind.Settings(**choice.settings))
+    method.adapt_steps = adapt_steps
+    return method
+
+
+def needs_vit(config: Config) -> bool:
+    schedule = config.schedule
+    is_read = schedule.head_start_steps > 0 or schedule.selection == "agreement"
+    return config.model.vit is not None and (is_read or find_method(config.method.name).uses_vit)

@@ -14,6 +14,8 @@ Second = TypeVar("Second")
 
 # The validation and test images are not among them, so no method can learn from their labels.
 SetName = Literal["source", "labeled_target", "unlabeled"]
+# "chosen" is a second draw from the unlabelled images.
+DrawnSet = SetName | Literal["chosen"]
 
 
 class Sizes(NamedTuple):
@@ -38,6 +40,7 @@ class Branch(NamedTuple):
 class Networks(Protocol):
     branches: dict[str, Branch]
     modules: nn.ModuleDict
+    sizes: Sizes
     # What `Method.state` declared. Assigning to an entry writes into it.
     state: dict[str, torch.Tensor]
     # The steps of the phase that are done, and their share of it. A graph would freeze a Python number.
@@ -67,6 +70,9 @@ class Step(Networks, Protocol):
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
         """One set's rows from the whole batch, whatever the number of ranks, with their gradient."""
 
+    def share_of(self, rows: torch.Tensor) -> torch.Tensor:
+        """The rows that this rank gave to `gather`."""
+
     def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
         """Run two parts of a step that share no module."""
 
@@ -78,3 +84,16 @@ class Pause(Networks, Protocol):
         """What `read` gives for the plain view of every image of a set, a row each and in order."""
 
     def labels(self, images: Literal["source", "labeled_target"]) -> torch.Tensor: ...
+
+    def start_again(self, origin: str) -> None:
+        """Give the CNN the weights of the branch `origin`, remake the extra modules, and clear momentum."""
+
+    @property
+    def labels_left(self) -> int:
+        """How many more labels a method that `asks_for_labels` may have."""
+
+    def askable(self) -> torch.Tensor:
+        """The unlabelled images whose labels are known, have not been asked for and select no weights."""
+
+    def ask(self, images: torch.Tensor) -> torch.Tensor:
+        """The labels of some of those, which then leave the test set."""

@@ -30,6 +30,8 @@ class Encoder:
     def __init__(self, module: nn.Module, dtype: torch.dtype, *, lean: bool) -> None:
         self.module = module
         self.forward: Forward = module
+        # Whether `forward` takes batch norm's statistics over several ranks.
+        self.spans_ranks = False
         self.reuses_features = lean and is_repeatable(module)
         self._dtype = dtype
         # Each entry holds its view, whose id another tensor could otherwise be given.
@@ -49,6 +51,22 @@ class Encoder:
         with torch.no_grad():
             known = self._recall(views)
             return _joined(known).detach() if known else self(*views)
+
+    def evaluated(self, *views: torch.Tensor) -> torch.Tensor:
+        """Features as a pause would give them: in eval mode, and with no gradient."""
+        was_training = self.module.training
+        self.module.eval()
+        try:
+            return self.frozen(*views)
+        finally:
+            self.module.train(was_training)
+
+    def gathered(self, view: torch.Tensor) -> torch.Tensor:
+        """The features of images that every rank has in full, however many they are."""
+        if not self.spans_ranks:
+            return self(view)
+        with autocast(view.device, self._dtype):
+            return self.module(view).to(accumulator(self._dtype))
 
     def remember(self, *views: torch.Tensor, graph: bool = False) -> None:
         """Compute these views' features once, for every request until the encoder next changes.

@@ -9,6 +9,8 @@ LOGIT_SCALE = 20.0
 
 
 class Head(nn.Module):
+    scale = LOGIT_SCALE
+
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(features, HIDDEN_WIDTH)
@@ -18,4 +20,8 @@ class Head(nn.Module):
         return self.classify(self.fc1(features))
 
     def classify(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.fc2(F.normalize(hidden)) * LOGIT_SCALE
+        return self.fc2(self.embed(hidden)) * self.scale
+
+    def embed(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The unit vectors that the class prototypes read."""
+        return F.normalize(hidden)

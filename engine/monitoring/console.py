@@ -54,6 +54,7 @@ class ConsoleObserver(Observer):
         self._bars, self._console = bars, bars.console
         self._task = TaskID(0)
         self._latest: dict[str, Any] = {}
+        self._runs: dict[str, str] = {}
 
     def note(self, message: str) -> None:
         self._console.print(message)
@@ -81,6 +82,14 @@ class ConsoleObserver(Observer):
             remaining = f", {left / 60:.1f} min left" if left else ""
             place = f"{PHASE_NAMES[row['phase']]} step {row['step']}{remaining}. "
             self.note(place + describe(row, LINE_WIDTH - len(place)))
+
+    def running(self, runs: dict[str, str]) -> None:
+        lines = {name: f"{name}: {line}" for name, line in runs.items()}
+        self._bars.status = "\n".join(lines.values())
+        for name, line in lines.items():
+            if not self._console.is_terminal and self._runs.get(name) != line:
+                self.note(line)
+        self._runs = lines
 
 
 @contextmanager

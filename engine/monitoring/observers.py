@@ -31,6 +31,9 @@ class Observer:
     def logged(self, row: dict[str, Any]) -> None:
         """`row` is as in `metrics.jsonl`."""
 
+    def running(self, runs: dict[str, str]) -> None:
+        """In a sweep, how far each of the runs under way has got, by name."""
+
     def finished(self, result: dict[str, Any]) -> None:
         """`result` is as in `result.json`, which has just been written."""
 
@@ -56,6 +59,7 @@ class Observers(Observer):
     phase_started = _to_each("phase_started")
     stepped = _to_each("stepped")
     logged = _to_each("logged")
+    running = _to_each("running")
     finished = _to_each("finished")
 
     def track(self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:

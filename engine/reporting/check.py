@@ -54,7 +54,7 @@ def remarks(splits: Splits) -> list[str]:
         ]
         if absent and len(images):
             found.append(f"These classes have no {name} image: {', '.join(absent)}.")
-    if splits.shots not in (0, "all") and not len(splits.labeled_target):
+    if splits.shots not in (0, "all") and not (len(splits.labeled_target) or splits.withheld):
         found.append(f"data.shots is {splits.shots}, but no target image has a label: the task is UDA.")
     if not len(splits.validation):
         found.append("There are no validation images, so the last step's weights will be selected.")

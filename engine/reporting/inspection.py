@@ -15,6 +15,7 @@ from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.inference.deployed import CropClassifier
 from fastecb.engine.inference.predict import Predictor
+from fastecb.engine.models.ensemble import as_deployed
 from fastecb.engine.reporting.runs import FinishedRun
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.training.own_split import load_own_task
@@ -61,15 +62,15 @@ def sample_rows(count: int, most: int) -> np.ndarray:
 
 
 def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
-    splits = _load_splits(run, options)
+    predictor = Predictor(run.folder.path, options.device)
+    splits = _load_splits(run, options).without_asked(predictor.classifier.model.asked)
     source = splits.source.take(sample_rows(len(splits.source), EMBEDDED_IMAGES))
     target = splits.test or splits.unlabeled.take(sample_rows(len(splits.unlabeled), EMBEDDED_IMAGES))
-    predictor = Predictor(run.folder.path, options.device)
     classifiers = {AFTER: predictor.classifier}
     if run.folder.checkpoints.after_warmup.exists():
         earlier = Predictor(run.folder.path, options.device).classifier
         state = Checkpoint.read(run.folder.checkpoints.after_warmup).state
-        earlier.model.load_state_dict({name: state[name] for name in earlier.model.state_dict()})
+        earlier.model.load_state_dict(as_deployed(state, ["cnn"] * earlier.model.members))
         classifiers = {BEFORE: earlier} | classifiers
 
     shown = sample_rows(len(target), GRAD_CAM_IMAGES)

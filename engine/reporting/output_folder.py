@@ -36,7 +36,7 @@ class OutputFolder:
 
     def drop_earlier_figures(self) -> None:
         """They are numbered by run, so one that stayed would pass for a figure of this report."""
-        for pattern in ("run-[0-9]*.svg", "thresholds-[0-9]*.svg"):
+        for pattern in ("run-[0-9]*.svg", "thresholds-[0-9]*.svg", "methods-[0-9]*.svg"):
             for path in (self.path / "figures").glob(pattern):
                 if f"figures/{path.name}" not in self._written and self._is_ours(path):
                     path.unlink()

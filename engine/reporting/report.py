@@ -11,6 +11,7 @@ from fastecb import __version__
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.monitoring import wording
 from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.reporting.comparison import method_comparisons
 from fastecb.engine.reporting.curves import learning_curves, threshold_maps
 from fastecb.engine.reporting.drawing import Picture, figure_style
 from fastecb.engine.reporting.inspection import BEFORE, InspectionOptions, inspect_run
@@ -52,11 +53,17 @@ def write_report(paths: Sequence[Path], out: Path, options: InspectionOptions, o
 
     with figure_style():
         maps, sections = list(threshold_maps(runs)), _sections(runs, options, observer)
-    files = {picture.name: picture for picture in maps}
+        comparisons = list(method_comparisons(runs))
+    files = {picture.name: picture for picture in (*maps, *comparisons)}
     for number, section in enumerate(sections, 1):
         files |= {f"run-{number}-{picture.name}": picture for picture in section.pictures}
     page = _template().render(
-        tables=tables, left_out=left_out, maps=maps, sections=sections, version=__version__
+        tables=tables,
+        left_out=left_out,
+        comparisons=comparisons,
+        maps=maps,
+        sections=sections,
+        version=__version__,
     )
     folder.write({f"figures/{name}.svg": picture.svg for name, picture in files.items()} | {PAGE: page})
     folder.drop_earlier_figures()

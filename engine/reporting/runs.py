@@ -47,6 +47,20 @@ class FinishedRun:
         scores = self.result[stage]
         return (scores.get("whole_test", scores) if whole_list else scores)["cnn"]
 
+    def class_mean(self, stage: str, *, whole_list: bool) -> float | None:
+        """The mean of each class's accuracy. Format 1 has none, and nor has the oracle."""
+        return self.result[stage].get("class_mean", {}).get("whole_test" if whole_list else "test")
+
+    @property
+    def minutes(self) -> float:
+        """With its warm-up, even one that it borrowed."""
+        return self.result["timings"]["total_seconds"] / 60
+
+    @property
+    def warmup_settings(self) -> Settings:
+        later = shaping(self.config).keys() - shaping(self.config, "warmup").keys()
+        return (("method.name", "warm-up"), *self.without(*later, "schedule.adapt_steps"))
+
     def without(self, *names: str) -> Settings:
         return tuple((name, value) for name, value in self.settings if name not in names)
 
@@ -67,6 +81,7 @@ def describe(settings: Settings, among: Iterable[Settings]) -> str:
         f"{name.rpartition('.')[2]}={value}"
         for name, value in own.items()
         if any(other.get(name) != value for other in (peers if name.startswith("method.") else others))
+        and (name, value) != ("data.active", "False")
     ]
     # An outside method goes by its class, unless another's has that name.
     short = method.rpartition(":")[2]

@@ -1,8 +1,9 @@
 """The paper's kind of table: tasks across, with the mean and spread over seeds."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -17,11 +18,16 @@ from fastecb.engine.reporting.published import (
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
 from fastecb.engine.reporting.text_formats import printable
 
-MEAN_COLUMN = "Mean"
+MEAN_COLUMN, CLASS_MEAN_COLUMN, MINUTES_COLUMN = "Mean", "Class mean", "Minutes"
 LEGEND = (
     "Test accuracy of the CNN in per cent: the mean ± the sample standard deviation (the number of seeds), "
     "or a single run's figure. Weights are selected on validation images; with none, the last are taken."
 )
+COLUMNS = (
+    "Class mean weighs every class alike, and Minutes is a run's time with its warm-up. "
+    "Both are means over the tasks."
+)
+ASKED = "Runs with active=True asked for their own target labels, and are tested without those images."
 HELD_OUT = "The test images here leave out those that selected the weights."
 WHOLE_LIST = (
     "These figures are over the whole test list, as the field's are, with any validation images in it."
@@ -30,9 +36,9 @@ FORMAT_1 = (
     "Runs stored in format 1 (tested_on=whole_list) scored every image on the test list, even one that "
     "selected or trained the model. They are never averaged with later runs."
 )
-_SUFFIXES = {"selected": "", "oracle": " (oracle: best on test)", "published": ", published"}
+_SUFFIXES = {"warmup": "", "selected": "", "oracle": " (oracle: best on test)", "published": ", published"}
 
-Kind = Literal["selected", "oracle", "published"]
+Kind = Literal["warmup", "selected", "oracle", "published"]
 
 
 class Cell(NamedTuple):
@@ -63,15 +69,28 @@ class Table:
     rows: list[Row]
     notes: list[str]
 
-    def as_text(self) -> list[list[str]]:
-        """The header, then each row."""
+    def as_text(self, bold: Callable[[str], str] = str) -> list[list[str]]:
+        """The header, then each row. `bold` marks the best cells."""
+
+        def text(row: Row, column: str) -> str:
+            return (bold if self.is_best(row, column) else str)(str(row.cells.get(column, "n/a")))
+
         return [["Method", *self.columns]] + [
-            [
-                row.method + _SUFFIXES[row.kind],
-                *(str(row.cells.get(column, "n/a")) for column in self.columns),
-            ]
+            [row.method + _SUFFIXES[row.kind], *(text(row, column) for column in self.columns)]
             for row in self.rows
         ]
+
+    def is_best(self, row: Row, column: str) -> bool:
+        """As it is printed, among two or more accuracies of selected weights."""
+        if row.kind != "selected" or column not in row.cells or column == MINUTES_COLUMN:
+            return False
+        rivals = self._selected[column]
+        return len(rivals) > 1 and round(row.cells[column].mean, 1) == max(rivals)
+
+    @cached_property
+    def _selected(self) -> dict[str, list[float]]:
+        rows = (row for row in self.rows if row.kind == "selected")
+        return grouped((column, round(cell.mean, 1)) for row in rows for column, cell in row.cells.items())
 
 
 def task_label(run: FinishedRun) -> str:
@@ -106,14 +125,31 @@ def _table(
     title: str, runs: list[FinishedRun], notes: list[str], benchmark: Benchmark | None, *, whole_list: bool
 ) -> Table:
     tasks = {task_label(run): run.task for run in runs}
-    rows, notes = [], [LEGEND, *notes]
+    rows, notes = [], [LEGEND, COLUMNS, *notes, *[ASKED] * any(run.config.data.active for run in runs)]
+
+    def add_row(label: str, kind: Kind, members: list[FinishedRun]) -> None:
+        figures = {r: a for r in members if (a := r.accuracy(kind, whole_list=whole_list)) is not None}
+        if len(figures) < len(members):
+            return
+        cells = _cells(figures, len(tasks))
+        means = {r: a for r in members if (a := r.class_mean(kind, whole_list=whole_list)) is not None}
+        minutes = {run: run.minutes for run in members if kind == "selected"}
+        for column, values in ((CLASS_MEAN_COLUMN, means), (MINUTES_COLUMN, minutes)):
+            if len(values) == len(members) and (mean := _cells(values, len(tasks)).get(MEAN_COLUMN)):
+                cells[column] = mean
+        rows.append(Row(printable(label), kind, cells))
+
+    by_warmup = grouped((run.warmup_settings, run) for run in runs)
+    for settings, members in by_warmup.items():
+        add_row(
+            describe(settings, by_warmup),
+            "warmup",
+            list({(r.task, r.config.seed): r for r in members}.values()),
+        )
     by_settings = grouped((run.settings, run) for run in runs)
     for settings, members in by_settings.items():
-        label = printable(describe(settings, by_settings))
         for kind in ("selected", "oracle"):
-            figures = {r: a for r in members if (a := r.accuracy(kind, whole_list=whole_list)) is not None}
-            if len(figures) == len(members):
-                rows.append(Row(label, kind, _cells(figures, len(tasks))))
+            add_row(describe(settings, by_settings), kind, members)
     if harmed := sum(run.result["selected"]["step"] == 0 < run.result["last"]["step"] for run in runs):
         notes.append(f"In {harmed} of {len(runs)} runs adaptation did harm, and the warm-up stayed selected.")
     if benchmark:
@@ -127,7 +163,8 @@ def _table(
         notes.append(CAVEAT)
         if changed := dict.fromkeys(change for run in runs for change in departures(run)):
             notes.append(printable(f"Unlike the paper's, runs here have {', '.join(changed)}."))
-    return Table(title, [*tasks, *([MEAN_COLUMN] if len(tasks) > 1 else [])], rows, notes)
+    columns = [*tasks, *[MEAN_COLUMN] * (len(tasks) > 1), CLASS_MEAN_COLUMN, MINUTES_COLUMN]
+    return Table(title, columns, rows, notes)
 
 
 def _cells(figures: dict[FinishedRun, float], task_count: int) -> dict[str, Cell]:

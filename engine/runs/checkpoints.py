@@ -15,6 +15,8 @@ SELECTED = "selected."
 SUPERVISED = "before-head-start."  # which is no identifier, so no module's name
 # All that the update rules keep between steps.
 MOMENTUM = "momentum."
+# A method's state, and its samplers' weights.
+STATE, SAMPLING = "state.", "sampling."
 
 
 @dataclass
@@ -67,7 +69,9 @@ class Checkpoint:
 
     @property
     def selected_weights(self) -> Tensors:
-        return self.earlier_choice or {k: v for k, v in self.state.items() if not k.startswith(MOMENTUM)}
+        return self.earlier_choice or {
+            k: v for k, v in self.state.items() if not k.startswith((MOMENTUM, STATE, SAMPLING))
+        }
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

@@ -1,4 +1,4 @@
-"""A sweep file: a run's settings, with `base`, `tasks` and `grid` beside them."""
+"""A sweep file: a run's settings, with `base`, `tasks`, `variants` and `grid` beside them."""
 
 import difflib
 import itertools
@@ -26,7 +26,7 @@ SWEEPS = PRESETS / "sweeps"
 MOST_RUNS = 5000
 TASK_KEYS = ("data.source", "data.target")
 METHOD = "method.name"
-_OWN_KEYS = ("base", "tasks", "grid")
+_OWN_KEYS = ("base", "tasks", "variants", "grid")
 # Not the commas inside a list or a table that is itself a value.
 _SEPARATOR = re.compile(r",(?![^\[{]*[\]}])")
 
@@ -35,31 +35,41 @@ _SEPARATOR = re.compile(r",(?![^\[{]*[\]}])")
 class Grid:
     layers: list[Mapping[str, Any]]
     tasks: list[dict[str, Any]]
+    variants: list[dict[str, Any]]
     axes: dict[str, list[Any]]
     # Every method that the sweep names, even one that is overridden: their keys are no mistakes.
     methods: list[str]
 
-    def configs(self) -> Iterator[Config]:
-        """Every point but those that adapt a domain to itself. `output` is still the sweep's."""
-        blocks = self._blocks()
-        count = len(self.tasks) * sum(math.prod(map(len, block)) for block in blocks)
+    def configs(self) -> Iterator[tuple[Config, list[str]]]:
+        """Every point but those that adapt a domain to itself, and the keys that tell it from the others.
+
+        `output` is still the sweep's.
+        """
+        blocks = [self._blocks(variant) for variant in self.variants]
+        count = len(self.tasks) * sum(math.prod(map(len, block)) for own in blocks for block in own)
         if count > MOST_RUNS:
             raise InputError(f"The sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
-        points = sorted(point for block in blocks for point in itertools.product(*block))
-        for task, point in itertools.product(self.tasks, points):
+        points = [
+            (variant, point)
+            for variant, own in zip(self.variants, blocks, strict=True)
+            for point in sorted(point for block in own for point in itertools.product(*block))
+        ]
+        for task, (variant, point) in itertools.product(self.tasks, points):
             values = {axis: self.axes[axis][i] for axis, i in zip(self.axes, point, strict=True) if i >= 0}
-            config = self._config(task, values)
+            config = self._config(task, variant, values)
             if config.data.target not in config.data.sources:
-                yield config
+                yield config, [key for key in (*variant, *self.axes) if key not in TASK_KEYS]
 
     def _config(self, *layers: Mapping[str, Any]) -> Config:
         return build_config(*self.layers, *layers, other_methods=self.methods)
 
-    def _blocks(self) -> list[list[Sequence[int]]]:
+    def _blocks(self, variant: Mapping[str, Any]) -> list[list[Sequence[int]]]:
         """For each method, the places that it takes on each axis: only -1 on another method's."""
-        first = self.tasks[0] | {
-            axis: values[0] for axis, values in self.axes.items() if not axis.startswith("method.")
-        }
+        first = (
+            self.tasks[0]
+            | dict(variant)
+            | {axis: values[0] for axis, values in self.axes.items() if not axis.startswith("method.")}
+        )
         choices = [{METHOD: name} for name in self.axes.get(METHOD, [])] or [{}]
         configs = [self._config(first, choice) for choice in choices]
         for axis, values in self.axes.items():
@@ -93,7 +103,7 @@ def load_grid(name: str | Path, overrides: Mapping[str, Any], more_axes: Mapping
     """`name` is a sweep or a run's config, as a file or a preset. An override pins an axis to one value."""
     path = _find(name)
     settings = _read_settings(path)
-    base, tasks, grid = (settings.pop(key, None) for key in _OWN_KEYS)
+    base, tasks, listed, grid = (settings.pop(key, None) for key in _OWN_KEYS)
     for key in settings:
         if meant := difflib.get_close_matches(str(key).lower(), _OWN_KEYS, 1, 0.8):
             raise InputError(f"{path}: unknown key `{key}`. Did you mean `{meant[0]}`?")
@@ -106,13 +116,15 @@ def load_grid(name: str | Path, overrides: Mapping[str, Any], more_axes: Mapping
     if tasks is not None and (both := [key for key in TASK_KEYS if key in axes]):
         raise InputError(f"{path} has `tasks`, so the grid cannot vary {both[0]} too")
     axes |= {key: [value] for key, value in overrides.items() if key in axes or key in TASK_KEYS}
+    variants = _variants(listed, written, path)
     # A run's config already has `runs/<its stem>` for itself.
-    output = f"runs/{path.stem}" if tasks or grid else f"runs/{path.stem}-sweep"
+    output = f"runs/{path.stem}" if tasks or listed or grid else f"runs/{path.stem}-sweep"
     layers = [_base(base, path), {"output": output}, settings, overrides]
-    named = [dict(flatten(layer)).get(METHOD) for layer in layers]
+    named = [dict(flatten(layer)).get(METHOD) for layer in (*layers, *variants)]
     named += [*written.get(METHOD, []), *more_axes.get(METHOD, [])]
     methods = list(dict.fromkeys(method for method in named if isinstance(method, str)))
-    return Grid(layers, _tasks(tasks, path), axes, methods)
+    variants = [{k: v for k, v in own.items() if k not in axes and k not in overrides} for own in variants]
+    return Grid(layers, _tasks(tasks, path), variants, axes, methods)
 
 
 def _check_whole(axis: str, values: list[Any]) -> None:
@@ -156,6 +168,21 @@ def _tasks(tasks: object, path: Path) -> list[dict[str, Any]]:
     if not (isinstance(tasks, list) and tasks and all(isinstance(t, list) and len(t) == 2 for t in tasks)):
         raise InputError(f"{path}: `tasks` must list [source, target] pairs, such as [[webcam, amazon]]")
     return [dict(zip(TASK_KEYS, task, strict=True)) for task in tasks]
+
+
+def _variants(listed: object, axes: Mapping[str, object], path: Path) -> list[dict[str, Any]]:
+    if listed is None:
+        return [{}]
+    if not (isinstance(listed, list) and listed and all(isinstance(own, dict) for own in listed)):
+        raise InputError(
+            f"{path}: `variants` must list settings, such as [{{method.name: mme}}, {{seed: 2}}]"
+        )
+    variants = [dict(flatten(own)) for own in listed]
+    for key in (key for variant in variants for key in variant):
+        if key in axes or key in ("output", *TASK_KEYS):
+            place = "the grid varies it" if key in axes else "that is for `tasks` or the sweep itself"
+            raise InputError(f"{path}: a variant cannot set `{key}`, as {place}")
+    return variants
 
 
 def _axes(grid: object, path: Path) -> dict[str, list[Any]]:

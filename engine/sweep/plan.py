@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, MethodChoice, inheriting, shaping, with_values
+from fastecb.engine.config import Config, inheriting, shaping, with_values
 from fastecb.engine.config_loading import SETTINGS
 from fastecb.engine.config_yaml import read_yaml
 from fastecb.engine.methods import METHODS
+from fastecb.engine.methods.registry import choose, needs_vit
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
@@ -84,8 +85,15 @@ def plan_sweep(grid: Grid) -> Sweep:
     """Refuses, before anything is trained, an output that holds runs with other settings."""
     axes = {name: values for name, values in grid.axes.items() if name not in TASK_KEYS}
     points: dict[str, Config] = {}
-    for config in grid.configs():
-        name = folder_name(config, axes)
+    keys: dict[str, list[str]] = {}
+    for config, own_keys in grid.configs():
+        name = folder_name(config, own_keys)
+        name = (
+            _present_name(Path(config.output).expanduser(), name, config, axes)
+            if own_keys == list(axes)
+            else name
+        )
+        keys[name] = own_keys
         if points.setdefault(name, config) != config:
             raise InputError(f"Two different runs of the sweep would both be named {name}. Rename a domain.")
     if not points:
@@ -93,20 +101,24 @@ def plan_sweep(grid: Grid) -> Sweep:
     if not config.output:
         raise InputError("output is empty: name the sweep's folder")
     output = Path(config.output).expanduser().absolute()
-    points = {_present_name(output, name, config, axes): config for name, config in points.items()}
     points = {name: _as_begun(config, RunFolder(output / name)) for name, config in points.items()}
 
     sharing: dict[str, list[str]] = defaultdict(list)
     for name, config in points.items():
         if config.steps("warmup") and not config.schedule.warmup_from:
-            sharing[folder_name(config, filter(_shapes_warmup, axes), WARMUP_NAME)].append(name)
+            shaping_keys = [key for key in keys[name] if _shapes_warmup(key) and key != "data.active"]
+            shaping_keys += ["data.active"] * config.data.active
+            sharing[folder_name(config, shaping_keys, WARMUP_NAME)].append(name)
     warmups: dict[str, Job] = {}
     for name, members in sharing.items():
+        configs = [points[member] for member in members]
+        is_spared = configs[0].model.vit is not None and not any(map(needs_vit, configs))
+        if is_spared := is_spared and not (output / name).exists():
+            name += ",without-vit"
         folder = RunFolder(output / name)
         if len(members) > 1 or folder.checkpoints.paths():
-            common = functools.reduce(inheriting, (points[member] for member in members))
-            warmup = _job(output, name, _warmup_only(_as_begun(common, folder), folder))
-            warmups |= dict.fromkeys(members, warmup)
+            common = _as_begun(functools.reduce(inheriting, configs), folder)
+            warmups |= dict.fromkeys(members, _job(output, name, _warmup_only(common, folder, is_spared)))
 
     runs = [_job(output, name, config, warmups.get(name)) for name, config in points.items()]
     sweep = Sweep(output, runs, [axis for axis in axes if all(is_foreign(axis, run.config) for run in runs)])
@@ -147,10 +159,10 @@ def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> 
     )
 
 
-def _warmup_only(config: Config, folder: RunFolder) -> Config:
+def _warmup_only(config: Config, folder: RunFolder, spares_vit: bool) -> Config:
     """Adaptation's settings mean nothing to it, so it keeps those that it was begun with."""
-    # The one method that needs no ViT, no views and no file of the user's.
-    model = Config(method=MethodChoice("source_only"))
+    # Neither needs a ViT, shots or a file of the user's, and the second leaves out a ViT that is named.
+    model = Config(method=choose("mcc" if spares_vit else "source_only", {}))
     model = with_values(model, {"schedule.eval_every": config.schedule.eval_every})
     if folder.config_file.is_file() and (stored := folder.config()).method.name in METHODS:
         model = stored

@@ -1,39 +1,27 @@
-"""Runs a sweep's jobs, each in a process of its own and one to a GPU."""
+"""Runs a sweep's jobs, each once its warm-up has finished and a slot is free."""
 
-import os
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import dataclass, field
-
-import torch
 
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.engine.config_yaml import as_yaml
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.sweep.launchers import Launcher, Process, Slot
 from fastecb.engine.sweep.plan import LOG_NAME, Job, Sweep
+from fastecb.engine.sweep.progress import outcome, so_far
 from fastecb.engine.training.interrupts import Interrupted, deferred_signals
 
-POLL_SECONDS = 0.2
-
-# A GPU as `CUDA_VISIBLE_DEVICES` names it, or None for the CPU.
-Slot = str | None
-
-
-def find_slots(sweep: Sweep) -> list[Slot]:
-    count = torch.cuda.device_count()
-    if not count or all(run.config.runtime.device == "cpu" for run in sweep.runs):
-        return [None]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [str(gpu).strip() for gpu in (visible.split(",")[:count] if visible else range(count))]
+POLL_SECONDS, SHOW_SECONDS = 0.2, 5.0
+# The status of a run that has saved itself on Slurm's warning that its time is nearly up.
+OUT_OF_TIME = 128 + signal.SIGUSR2
 
 
-def run_sweep(sweep: Sweep, slots: list[Slot], observer: Observer) -> list[Job]:
+def run_sweep(sweep: Sweep, launcher: Launcher, observer: Observer) -> list[Job]:
     """Returns the jobs that failed, or whose warm-up did."""
     with RunFolder(sweep.output).locked():
-        queue = _Queue(sweep.remaining(observer), slots, observer)
+        queue = _Queue(sweep.remaining(observer), launcher, observer)
         warmups = {run.warmup for run in sweep.runs}
         for job in queue.waiting:
             job.folder.path.mkdir(parents=True, exist_ok=True)
@@ -54,11 +42,12 @@ def _reopen(warmup: RunFolder) -> None:
 @dataclass
 class _Queue:
     waiting: list[Job]
-    slots: list[Slot]
+    launcher: Launcher
     observer: Observer
-    running: dict[Slot, tuple[Job, subprocess.Popen[bytes]]] = field(default_factory=dict)
+    running: dict[Slot, tuple[Job, Process]] = field(default_factory=dict)
     failed: list[Job] = field(default_factory=list)
     told: set[str] = field(default_factory=set)
+    shown_at: float = field(default_factory=time.monotonic)
 
     def work(self) -> list[Job]:
         with deferred_signals() as signals:
@@ -68,6 +57,7 @@ class _Queue:
                     time.sleep(POLL_SECONDS)
                     if not signals:
                         self.collect()
+                        self.show()
             finally:
                 self.stop()
         if signals:
@@ -75,33 +65,34 @@ class _Queue:
         return self.failed
 
     def start_ready(self) -> None:
-        for slot in (slot for slot in self.slots if slot not in self.running):
-            unfinished = {*self.waiting, *(job for job, _ in self.running.values())}
-            if job := next((job for job in self.waiting if job.warmup not in unfinished), None):
-                self.waiting.remove(job)
-                self.running[slot] = job, self._launch(job, slot)
-                where = f" on GPU {slot}" if slot else ""
-                self.observer.note(f"Started {job.name}{where}; {len(self.waiting)} waiting.")
+        unfinished = {*self.waiting, *(job for job, _ in self.running.values())}
+        free = [slot for slot in self.launcher.slots if slot not in self.running]
+        ready = [job for job in self.waiting if job.warmup not in unfinished]
+        for slot, job in zip(free, ready, strict=False):
+            # Not config.yaml, which the run itself replaces once it has checked that it may.
+            request = job.folder.path / ".requested.yaml"
+            write_text(request, as_yaml(job.config.to_dict()))
+            process, where = self.launcher.start(request, job.folder.path / LOG_NAME, slot)
+            self.waiting.remove(job)
+            self.running[slot] = job, process
+            self.observer.note(f"Started {job.name}{where}; {len(self.waiting)} waiting.")
 
-    def _launch(self, job: Job, slot: Slot) -> subprocess.Popen[bytes]:
-        # Not config.yaml, which the run itself replaces once it has checked that it may.
-        request = job.folder.path / ".requested.yaml"
-        write_text(request, as_yaml(job.config.to_dict()))
-        # The runs on a machine share its cores, as ranks do.
-        environment = os.environ | {"LOCAL_WORLD_SIZE": str(len(self.slots))}
-        environment |= {"CUDA_VISIBLE_DEVICES": slot} if slot else {}
-        with (job.folder.path / LOG_NAME).open("ab") as log:
-            command = [sys.executable, "-P", "-m", "fastecb.engine.sweep.worker", str(request)]
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
+    def show(self) -> None:
+        if time.monotonic() - self.shown_at >= SHOW_SECONDS:
+            self.shown_at = time.monotonic()
+            self.observer.running({job.name: so_far(job) for job, _ in self.running.values()})
 
     def collect(self) -> None:
         for slot, (job, process) in list(self.running.items()):
-            if process.poll() is None:
+            if (status := process.poll()) is None:
                 continue
             process.communicate()
             del self.running[slot]
-            if process.returncode == 0:
-                self.observer.note(f"Finished {job.name}.")
+            if status == OUT_OF_TIME:
+                self.waiting.insert(0, job)
+                continue
+            if status == 0:
+                self.observer.note(f"Finished {job.name}.{outcome(job)}")
                 self._tell_what_was_left_out(job)
                 continue
             stranded = [waiting for waiting in self.waiting if waiting.warmup is job]
@@ -110,8 +101,8 @@ class _Queue:
             log = job.folder.path / LOG_NAME
             ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-3:]
             skipped = f", so the {len(stranded)} runs that need it are skipped" if stranded else ""
-            how = f"failed with status {process.returncode}"
-            if process.returncode == -signal.SIGKILL:
+            how = f"failed with status {status}"
+            if status == -signal.SIGKILL:
                 how = "was killed, as the system does when it runs out of memory"
             summary = f"{job.name} {how}{skipped}. The end of {log}:"
             self.observer.warn("\n  ".join([summary, *ending]))

@@ -105,7 +105,7 @@ class Choice:
         learner, classes = self._learner, self._learner.sizes.classes
 
         def read(role: str) -> Outputs:
-            encoder, head = learner.branches[learner.method.deployed if role == "cnn" else role]
+            encoder, head = learner.delivered(learner.method.deployed if role == "cnn" else role)
 
             def outputs(views: torch.Tensor) -> torch.Tensor:
                 features = encoder(views)

@@ -2,13 +2,17 @@
 
 import statistics
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from fastecb.data_pipeline.datasets.splits import ImageSet
 from fastecb.engine.config import PHASES
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.environment import hardware, versions
 from fastecb.engine.runs.storage import DamagedFile, Tensors
+from fastecb.engine.training.declarations import ASKED, is_of_base_module
+from fastecb.engine.training.evaluation import Scores, judge, scored_branches
 from fastecb.engine.training.own_split import domains_digest
 from fastecb.engine.training.verdict import verdict
 
@@ -18,54 +22,89 @@ if TYPE_CHECKING:
 BRANCHES = ("cnn", "vit")
 
 
+class _Marked(NamedTuple):
+    """Some images' labels, and by branch whether it got each right."""
+
+    labels: np.ndarray
+    right: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, loop: "Loop", images: ImageSet) -> "_Marked":
+        branches = scored_branches(loop.learner, loop.deployed, loop.progress.phase)
+        if not len(images) or images.labels is None:
+            return cls(np.empty(0, np.int64), dict.fromkeys(branches, np.empty(0, bool)))
+        with loop.learner.evaluating():
+            found = judge(branches, loop.backend, images, loop.world)
+        return cls(images.labels, {name: rows[:, 0].numpy() for name, rows in found.items()})
+
+    def joined(self, other: "_Marked") -> "_Marked":
+        right = {name: np.concatenate([own, other.right[name]]) for name, own in self.right.items()}
+        return _Marked(np.concatenate([self.labels, other.labels]), right)
+
+    def accuracies(self) -> Scores:
+        found = {name: 100 * int(own.sum()) / len(own) for name, own in self.right.items() if len(own)}
+        return {name: found.get(name) for name in BRANCHES}
+
+    def class_mean(self) -> float | None:
+        """The CNN's accuracy on each class that has images, averaged."""
+        each = [self.right["cnn"][self.labels == label].mean() for label in np.unique(self.labels)]
+        return 100 * statistics.fmean(each) if each else None
+
+
 def snapshot(loop: "Loop") -> dict[str, Any]:
     """Test accuracy, which is only ever reported, and validation accuracy."""
     splits = loop.splits
-    test, validation = loop.scores(splits.test), loop.scores(splits.validation)
+    test, validation = _Marked.of(loop, splits.test), _Marked.of(loop, splits.validation)
     rest = splits.whole_test.without(splits.test)
     # In the field's lists the rest is the validation set, which need not be scored again.
-    on_rest = validation if rest.holds_same(splits.validation) else loop.scores(rest)
-    whole = {name: _pooled((test.get(name), splits.test), (on_rest.get(name), rest)) for name in BRANCHES}
+    whole = test.joined(validation if rest.holds_same(splits.validation) else _Marked.of(loop, rest))
     return {
         "step": loop.progress.step,
-        **{name: test.get(name) for name in BRANCHES},
-        "whole_test": whole,
-        "validation": validation,
+        **test.accuracies(),
+        "whole_test": whole.accuracies(),
+        "validation": validation.accuracies(),
+        "class_mean": {"test": test.class_mean(), "whole_test": whole.class_mean()},
     }
 
 
-def _pooled(*parts: tuple[float | None, ImageSet]) -> float | None:
-    scored = [(accuracy, len(images)) for accuracy, images in parts if accuracy is not None]
-    right = sum(round(accuracy * count / 100) for accuracy, count in scored)
-    return 100 * right / sum(count for _, count in scored) if scored else None
+def _rescore_warmup(loop: "Loop") -> None:
+    """On today's test images: format 1 scored the whole list, and a method may since have asked for some."""
+    progress, learner = loop.progress, loop.learner
 
-
-def _rescored_warmup(loop: "Loop") -> dict[str, Any]:
-    """Format 1 scored it on the whole list only, and that must not stand beside today's figures."""
-    progress, file = loop.progress, loop.checkpoints.after_warmup
-
-    def weights() -> Tensors:
+    def stored() -> tuple[Tensors, Tensors]:
         with suppress(DamagedFile, FileNotFoundError):
-            return Checkpoint.read(file).selected_weights
-        return {}
+            found = Checkpoint.read(loop.checkpoints.after_warmup)
+            return {
+                key: value for key, value in found.state.items() if is_of_base_module(key)
+            }, found.supervised
+        return {}, {}
 
-    earlier = loop.choice.weights if progress.selected.get("step") == 0 else loop.world.from_first(weights)
-    if not earlier and progress.step:
-        whole = {name: progress.warmup[name] for name in BRANCHES}
-        is_same_set = len(loop.splits.test) == len(loop.splits.listing.test)
-        return progress.warmup | ({} if is_same_set else dict.fromkeys(BRANCHES)) | {"whole_test": whole}
-    present = loop.learner.state(momentum=False)
-    loop.learner.load(earlier)
-    scores = snapshot(loop) | {"step": 0}
-    loop.learner.load(present)
-    return scores
+    weights = dict(zip(("warmup", "supervised"), loop.world.from_first(stored), strict=True))
+    if progress.selected.get("step") == 0:
+        weights["supervised" if progress.selected.get("supervised") else "warmup"] = loop.choice.weights
+    present = learner.state(momentum=False)
+    for stage, earlier in weights.items():
+        if not (scores := getattr(progress, stage)):
+            continue
+        if earlier or not progress.step:
+            learner.load(earlier)
+            scores = snapshot(loop) | {"step": 0}
+            learner.load(present)
+        else:
+            whole = dict.fromkeys(BRANCHES) if loop.asked else {name: scores[name] for name in BRANCHES}
+            if len(loop.splits.test) != len(loop.splits.listing.test):
+                scores = scores | dict.fromkeys(BRANCHES)
+            scores = {key: value for key, value in scores.items() if key != "class_mean"} | {
+                "whole_test": whole
+            }
+        setattr(progress, stage, scores)
 
 
 def conclude(loop: "Loop") -> dict[str, Any]:
     """The result. Leaves the learner holding the selected weights."""
     progress, learner, world = loop.progress, loop.learner, loop.world
-    if "whole_test" not in progress.warmup:
-        progress.warmup = _rescored_warmup(loop)
+    if "whole_test" not in progress.warmup or loop.asked:
+        _rescore_warmup(loop)
     last = snapshot(loop) if progress.step else progress.warmup
     selected, step = last, progress.selected.get("step", progress.step)
     if progress.selected.get("supervised"):
@@ -116,4 +155,9 @@ def _data(loop: "Loop") -> dict[str, Any]:
         **{name: len(getattr(splits, name)) for name in sets},
         "listed_test": len(splits.listing.test),
         "left_out": list(splits.notes),
-    }
+    } | ({"asked": _asked_names(loop)} if loop.asked else {})
+
+
+def _asked_names(loop: "Loop") -> list[str]:
+    rows = loop.learner.networks.state[ASKED].nonzero()[:, 0].tolist()
+    return [loop.backend.splits.listing.unlabeled[row].name for row in rows]

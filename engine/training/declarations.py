@@ -10,10 +10,11 @@ from torch import nn
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.views import check_views, is_labeled
 from fastecb.engine.methods.base import Copy, Method, Sizes
-from fastecb.engine.runs.checkpoints import MOMENTUM, SELECTED
+from fastecb.engine.models.ensemble import members
+from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, SELECTED, STATE
 
-# In a checkpoint, the prefixes of a method's state and of its samplers' weights.
-STATE, SAMPLING = "state.", "sampling."
+# In the state of a method that asks for labels, the engine's record of which images it has.
+ASKED = "asked"
 BASE_MODULES = ("vit", "cnn", "vit_head", "cnn_head")
 NO_VIT = "{} needs a ViT, but model.vit is null. Name one, or choose a method that trains a CNN alone."
 
@@ -40,6 +41,16 @@ def declared_views(method: Method) -> tuple[str, ...]:
     return views
 
 
+def declared_state(method: Method, sizes: Sizes) -> dict[str, torch.Tensor]:
+    if method.needs_shots and not sizes.labeled_target:
+        raise InputError(
+            f"{type(method).__name__} needs labelled target images, but the task has none: "
+            "raise data.shots, or choose a method for unsupervised adaptation."
+        )
+    asked = {ASKED: torch.zeros(sizes.unlabeled, dtype=torch.bool)} if method.asks_for_labels else {}
+    return method.state(sizes) | asked
+
+
 def add_modules(method: Method, modules: nn.ModuleDict, sizes: Sizes) -> dict[str, Copy]:
     """Returns the branches that were added."""
     owner, copies = type(method).__name__, method.extra_branches()
@@ -59,7 +70,8 @@ def add_modules(method: Method, modules: nn.ModuleDict, sizes: Sizes) -> dict[st
         if is_prefix or name in BASE_MODULES or hasattr(modules, name) or not name.isidentifier():
             raise InputError(f"{owner}: the name {name!r} is taken or is no identifier. Choose another.")
         modules[name] = module
-    if method.deployed not in ("cnn", *(name for name, declared in copies.items() if declared.of == "cnn")):
+    cnns = {"cnn", *(name for name, declared in copies.items() if declared.of == "cnn")}
+    if not cnns.issuperset(members(method.deployed)):
         raise InputError(f"{owner}.deployed is {method.deployed!r}, but must be cnn or a copy of it")
     return copies
 

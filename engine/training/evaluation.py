@@ -84,5 +84,5 @@ def score(
 def scored_branches(learner: Learner, deployed: str, phase: Phase = "adapt") -> dict[str, Branch]:
     """`cnn` is the branch that would be delivered. In a head start the ViT reads no image twice."""
     is_frozen = phase == "warmup" and learner.config.schedule.head_start_steps
-    names = {"cnn": deployed} | ({} if is_frozen else {"vit": "vit"})
-    return {role: learner.branches[name] for role, name in names.items() if name in learner.branches}
+    has_vit = "vit" in learner.branches and learner.method.uses_vit and not is_frozen
+    return {"cnn": learner.delivered(deployed)} | ({"vit": learner.branches["vit"]} if has_vit else {})

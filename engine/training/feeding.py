@@ -28,17 +28,22 @@ def make_planner(
     world: World,
     weights: Mapping[str, np.ndarray] | None = None,
     draws: int = 0,
+    chosen: bool = False,
 ) -> Planner:
     return Planner(
         splits, config.seed, config.schedule.batch_size, config.data.image_size, world.rank, world.size,
         augmentation=Augmentation(**asdict(config.augmentation)), weights=weights or {}, draws=draws,
+        chosen=chosen,
     )  # fmt: skip
 
 
 def learners_planner(learner: Learner, splits: Splits) -> Planner:
     """With its method's draws, and its samplers as they stand."""
     weights = {name: values.numpy() for name, values in learner.sampling.items()}
-    return make_planner(learner.config, splits, learner.world, weights, learner.method.random_draws)
+    method = learner.method
+    return make_planner(
+        learner.config, splits, learner.world, weights, method.random_draws, method.draws_chosen
+    )
 
 
 def open_task_backend(

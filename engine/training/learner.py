@@ -17,14 +17,21 @@ from fastecb.engine.methods.registry import create_method
 from fastecb.engine.methods.step import Branch, Sizes
 from fastecb.engine.methods.warmup import warm_up
 from fastecb.engine.models.encoder import Encoder
+from fastecb.engine.models.ensemble import Heads, as_deployed, members
 from fastecb.engine.models.forward.selection import choose_forward
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.precision import DTYPES, resolve_precision
 from fastecb.engine.optim.layouts import make_updater
 from fastecb.engine.optim.schedules import rate_factor
-from fastecb.engine.runs.checkpoints import MOMENTUM
+from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, STATE
 from fastecb.engine.runs.storage import Tensors, within
-from fastecb.engine.training.declarations import NO_VIT, SAMPLING, STATE, State, add_modules, declared_views
+from fastecb.engine.training.declarations import (
+    NO_VIT,
+    State,
+    add_modules,
+    declared_state,
+    declared_views,
+)
 from fastecb.engine.training.distributed import World
 from fastecb.engine.training.fast_path import FastPath
 from fastecb.engine.training.networks import Networks
@@ -43,15 +50,14 @@ class Learner:
         self.precision = resolve_precision(runtime.precision, device)
         self.dtype = DTYPES[self.precision]
         full = accumulator(self.dtype)
-        self.method = create_method(config.method)
+        self.method = create_method(config.method, config.schedule.adapt_steps)
         self._adapt_views = declared_views(self.method)
         head = cast(Head, modules["cnn_head"])
         images = images or dict.fromkeys(SETS, config.schedule.batch_size)
         self.sizes = Sizes(head.fc2.out_features, head.fc1.in_features, **images)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
+        with self._seeded():
             self.copies = add_modules(self.method, modules, self.sizes)
-            self._method_state = State(self.method.state(self.sizes), device, full)
+            self._method_state = State(declared_state(self.method, self.sizes), device, full)
         self.sampling: Tensors = {}
         if "vit" not in modules and config.schedule.head_start_steps:
             raise InputError("A head start needs a ViT as its teacher, but model.vit is null.")
@@ -92,13 +98,19 @@ class Learner:
         }  # fmt: skip
         self.streams = Streams(device)
         self.networks = Networks(
-            modules, self.branches, self._method_state, self.updaters, self.streams, world, full
+            modules, self.branches, self.sizes, self._method_state, self.updaters, self.streams, world, full
         )
         asked = FastPath.asked_for(config, world)
         # What each phase may still try. A failure or a mismatch narrows it.
         self.paths = {"warmup": asked, "adapt": replace(asked, graph=asked.graph and self.method.capturable)}
         self._fused_as: tuple[str, bool] | None = None
         self.take(asked)
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.config.seed)
+            yield
 
     def take(self, path: FastPath) -> None:
         """Give the encoders and the streams that path. Its graph is the stepper's business."""
@@ -115,6 +127,17 @@ class Learner:
                 encoder.module, path.fusion, lean=runtime.lean, peers=peers, convolve=convolve,
                 setting=f"model.{self._roles[name]}",
             )  # fmt: skip
+            encoder.spans_ranks = peers is not None
+
+    def delivered(self, deployed: str) -> Branch:
+        """The branch of that name, or several as one."""
+        first, *others = branches = [self.branches[name] for name in members(deployed)]
+        if not others:
+            return first
+        heads = Heads(head for _, head in branches)
+        return Branch(
+            cast(Any, lambda views: torch.cat([e(views) for e, _ in branches], 1)), cast(Any, heads)
+        )
 
     def views(self, phase: Phase) -> tuple[str, ...]:
         return self._adapt_views if phase == "adapt" else ("labeled",)
@@ -148,12 +171,16 @@ class Learner:
         self.reseed(phase == "adapt", step, self.world.rank)
 
     def _rate_factor(self, phase: Phase, step: int) -> float:
-        """A head start's schedule begins anew, as if it were the whole warm-up."""
+        """After a restart, or for a head start, the schedule begins anew as if that were the whole phase."""
         config, schedule = self.config, self.config.schedule
         if phase == "warmup" and schedule.head_start_steps:
             is_taught = step >= schedule.warmup_steps
             stage = replace(schedule, warmup_steps=0) if is_taught else replace(schedule, head_start_steps=0)
             config, step = replace(config, schedule=stage), step - is_taught * schedule.warmup_steps
+        if phase == "adapt" and (restarts := list(self.method.rate_restarts())):
+            start = max((at for at in restarts if at <= step), default=0)
+            stop = min((at for at in restarts if at > step), default=schedule.adapt_steps)
+            config, step = replace(config, schedule=replace(schedule, adapt_steps=stop - start)), step - start
         return rate_factor(config, phase, step)
 
     def reseed(self, *place: int) -> None:
@@ -210,6 +237,11 @@ class Learner:
             }
         )
 
+    def start_again(self, origin: str) -> None:
+        with self._seeded():
+            fresh = nn.ModuleDict(self.method.extra_modules(self.sizes.features, self.sizes.classes))
+        self.load(dict(fresh.state_dict()) | as_deployed(self.state(momentum=False), [origin]))
+
     def share_statistics(self) -> None:
         """Average the running statistics, which differ between ranks under `batch_norm: per_rank`."""
         if self.world.distributed and self.config.runtime.batch_norm == "per_rank":
@@ -234,12 +266,7 @@ class Learner:
 
     def deployed_state(self) -> Tensors:
         """The branch that is delivered, under the CNN's names."""
-        state, name = self.state(momentum=False), self.method.deployed
-        return {
-            f"cnn{part}.{key}": value
-            for part in ("", "_head")
-            for key, value in within(state, f"{name}{part}.").items()
-        }
+        return as_deployed(self.state(momentum=False), members(self.method.deployed))
 
     @torch.no_grad()
     def load(self, state: Tensors) -> None:

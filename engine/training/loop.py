@@ -7,25 +7,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastecb.data_pipeline.backends import Backend, Feed
-from fastecb.data_pipeline.datasets.splits import ImageSet
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import Planner
 from fastecb.engine.config import Phase
 from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.metrics import Window
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import Checkpoint, Checkpoints
+from fastecb.engine.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from fastecb.engine.runs.storage import Tensors
 from fastecb.engine.training.choice import Choice
 from fastecb.engine.training.conclusion import snapshot
-from fastecb.engine.training.declarations import STATE
 from fastecb.engine.training.distributed import RankLost
 from fastecb.engine.training.evaluation import Scores, score, scored_branches
 from fastecb.engine.training.feeding import learners_planner
 from fastecb.engine.training.head_start import HeadStart
 from fastecb.engine.training.interrupts import Interrupted, deferred_signals
 from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.pause import is_pause_due, take_pause
+from fastecb.engine.training.pause import asked_digests, is_pause_due, take_pause
 from fastecb.engine.training.step_check import checked_stepper
 from fastecb.engine.training.stepper import release_memory
 
@@ -48,7 +47,7 @@ class Loop:
         warn: Callable[[str], None],
         head_start: HeadStart | None = None,
     ) -> None:
-        self.learner, self.backend, self.splits = learner, backend, backend.splits
+        self.learner, self.backend = learner, backend
         self.config, self.world = learner.config, learner.world
         self.progress, self.checkpoints = start.progress, checkpoints
         self.choice = Choice(learner, backend, start, lambda: self._finite_state(momentum=False))
@@ -80,6 +79,14 @@ class Loop:
             except Diverged:
                 self.world.from_first(self.checkpoints.wait)
                 raise
+
+    @property
+    def asked(self) -> list[int]:
+        return asked_digests(self.learner, self.backend.splits)
+
+    @property
+    def splits(self) -> Splits:
+        return self.backend.splits.without_asked(self.asked)
 
     @property
     def deployed(self) -> str:
@@ -166,7 +173,7 @@ class Loop:
     def _planner(self) -> Planner:
         if self._head_start and self.progress.phase == "warmup":
             return self._head_start.planner(self.progress.step)
-        return learners_planner(self.learner, self.splits)
+        return learners_planner(self.learner, self.backend.splits)
 
     def _load(self, feed: Feed, stop: int) -> None:
         """Make the next step ready, or stop before it."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.methods.step import Branch
+from fastecb.engine.methods.step import Branch, Sizes
 from fastecb.engine.models.encoder import Encoder
 from fastecb.engine.models.heads import Head
 from fastecb.engine.optim.base import Updater
@@ -41,13 +41,14 @@ class Networks:
         self,
         modules: nn.ModuleDict,
         branches: dict[str, Branch],
+        sizes: Sizes,
         state: State,
         updaters: dict[str, Updater],
         streams: Streams,
         world: World,
         dtype: torch.dtype,
     ) -> None:
-        self.modules, self.branches = modules, branches
+        self.modules, self.branches, self.sizes = modules, branches, sizes
         self.state: dict[str, torch.Tensor] = state
         self.number = torch.zeros((), dtype=torch.int64, device=world.device)
         self.progress = torch.zeros((), dtype=dtype, device=world.device)
@@ -107,6 +108,9 @@ class Networks:
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
         return _Gather.apply(rows, self._world) if self._world.distributed else rows
+
+    def share_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.chunk(self._world.size)[self._world.rank]
 
     def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
         return self._streams.side_by_side(first, second)

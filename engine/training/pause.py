@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastecb.data_pipeline.backends import Backend
-from fastecb.data_pipeline.datasets.splits import ImageSet
+from fastecb.data_pipeline.datasets.listing import NO_LABEL
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import SETS
 from fastecb.engine.methods.base import Method
+from fastecb.engine.training.declarations import ASKED
 from fastecb.engine.training.evaluation import Reader, read_all
 from fastecb.engine.training.hidden_state import refusing_hidden_state
 from fastecb.engine.training.learner import Learner
@@ -16,6 +19,7 @@ from fastecb.engine.training.learner import Learner
 _SHARED_WITH_STEPS = (
     "branches",
     "modules",
+    "sizes",
     "state",
     "number",
     "progress",
@@ -31,8 +35,7 @@ def is_pause_due(learner: Learner, step: int) -> bool:
     method = learner.method
     if type(method).refresh is Method.refresh and type(method).sampling is Method.sampling:
         return False
-    every = method.refresh_every(learner.config.schedule.adapt_steps)
-    return step == 0 or (every is not None and step % max(every, 1) == 0)
+    return method.pauses_before(step)
 
 
 def take_pause(learner: Learner, backend: Backend, step: int) -> None:
@@ -43,6 +46,20 @@ def take_pause(learner: Learner, backend: Backend, step: int) -> None:
         learner.method.refresh(pause)
         weights = learner.method.sampling(pause)
     learner.sampling = {name: values.to("cpu", torch.float64, copy=True) for name, values in weights.items()}
+    if learner.world.size > 1:  # A GPU's sums have no fixed order, and could tip a choice on one rank alone.
+        state = learner.networks.state
+        learner.sampling, first_ranks = learner.world.from_first(
+            lambda: (learner.sampling, {name: tensor.cpu() for name, tensor in state.items()})
+        )
+        for name, tensor in first_ranks.items():
+            state[name] = tensor
+
+
+def asked_digests(learner: Learner, splits: Splits) -> list[int]:
+    """Of the images whose labels the method has asked for."""
+    if not learner.method.asks_for_labels:
+        return []
+    return splits.digests(splits.unlabeled)[learner.networks.state[ASKED].cpu().numpy()].tolist()
 
 
 class _Pause:
@@ -70,3 +87,31 @@ class _Pause:
 
     def labels(self, images: str) -> torch.Tensor:
         return torch.tensor(self._set(images, SETS[:2]).labels, device=self._learner.world.device)
+
+    def start_again(self, origin: str) -> None:
+        self._learner.start_again(origin)
+
+    @property
+    def _asked(self) -> torch.Tensor:
+        if not self._learner.method.asks_for_labels:
+            raise InputError("A method that asks for labels must declare `asks_for_labels`.")
+        return self._learner.networks.state[ASKED]
+
+    @property
+    def labels_left(self) -> int:
+        return self._backend.splits.withheld - int(self._asked.sum())
+
+    def _answers(self) -> torch.Tensor:
+        splits = self._backend.splits
+        selects = np.isin(splits.digests(splits.unlabeled), splits.digests(splits.validation))
+        labels = np.where(selects, NO_LABEL, [entry.label for entry in splits.listing.unlabeled])
+        return torch.from_numpy(labels).to(self._asked.device)
+
+    def askable(self) -> torch.Tensor:
+        return ((self._answers() != NO_LABEL) & ~self._asked).nonzero()[:, 0]
+
+    def ask(self, images: torch.Tensor) -> torch.Tensor:
+        if len(images) > self.labels_left or not torch.isin(images, self.askable()).all():
+            raise InputError("A method may ask for at most `labels_left` labels, all of `askable` images.")
+        self._asked[images] = True
+        return self._answers()[images]

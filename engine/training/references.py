@@ -24,4 +24,4 @@ def references(loop: "Loop") -> torch.Tensor:
     rows = np.concatenate([np.flatnonzero(labels == label)[:count] for label in range(classes)])
     images = ImageSet(shots.paths + source.paths, None).take(rows)
     with learner.evaluating():
-        return read_all(learner.branches[loop.deployed].encoder, loop.backend, images, loop.world).cpu()
+        return read_all(learner.delivered(loop.deployed).encoder, loop.backend, images, loop.world).cpu()

@@ -76,16 +76,19 @@ def made_up_batch(learner: Learner, phase: Phase) -> Batch:
     rows = config.schedule.batch_size // learner.world.size
     if is_pooled := phase == "warmup" and learner.lesson is not None:
         rows *= BATCHES_PER_STEP
-    labeled = rows * (2 if sizes.labeled_target and not is_pooled else 1)
+    has_shots, chosen = (
+        bool(sizes.labeled_target) and not is_pooled,
+        phase == "adapt" and learner.method.draws_chosen,
+    )
+    labeled = rows * (1 + has_shots + chosen)
     view_format = ViewFormat(config.data.image_size, device, learner.dtype)
     views = {
         name: view_format.zeros(labeled if is_labeled(name) else rows).normal_()
         for name in learner.views(phase)
     }
     numbers = torch.arange(rows, device=device)
-    indices = [numbers % sizes.source] + [sizes.source + numbers % max(sizes.labeled_target, 1)] * (
-        labeled > rows
-    )
+    indices = [numbers % sizes.source] + [sizes.source + numbers % max(sizes.labeled_target, 1)] * has_shots
+    indices += [numbers % sizes.unlabeled] * chosen
     draws = torch.rand((rows, learner.method.random_draws), dtype=accumulator(learner.dtype), device=device)
     return Batch(
         labeled=views.pop("labeled"),
@@ -97,6 +100,7 @@ def made_up_batch(learner: Learner, phase: Phase) -> Batch:
         unlabeled_indices=numbers % sizes.unlabeled,
         draws=draws if learner.method.random_draws else None,
         source_count=rows,
+        chosen_count=rows * chosen,
     )
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from fastecb.engine.runs.checkpoints import SAMPLING, STATE
 from fastecb.engine.runs.storage import Tensors
-from fastecb.engine.training.declarations import SAMPLING, STATE
 
 # A step may be this many times as far from the plain one as that is from itself.
 ALLOWED_RATIO = 4.0

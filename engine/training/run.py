@@ -10,6 +10,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import SETS
 from fastecb.engine.config import Config, inheriting
 from fastecb.engine.inference.deployed import write_model
+from fastecb.engine.methods.registry import needs_vit
 from fastecb.engine.models.building import build_modules
 from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.observers import Observer
@@ -57,6 +58,8 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
 
     torch.manual_seed(config.seed)
     modules = build_modules(config.model, config.data.image_size, len(splits.classes))
+    if "vit" in modules and not needs_vit(config):  # built all the same, so that the CNN starts as ECB's does
+        del modules["vit"], modules["vit_head"]
     start = world.from_first(lambda: starting_point(folder, config, splits, modules, observer))
     progress = start.progress
 
@@ -104,7 +107,7 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     state, known = learner.deployed_state(), references(loop)
 
     def write_outputs() -> dict[str, Any]:
-        write_model(folder.model_file, state, config, splits.classes, known)
+        write_model(folder.model_file, state, config, splits.classes, known, loop.asked)
         sealed = result | {"model_checksum": stored_checksum(folder.model_file)}
         folder.write_result(sealed)
         return sealed

@@ -1,6 +1,7 @@
 """Where a run starts: at its end, at a checkpoint, at another run's warm-up or at the beginning."""
 
 import json
+import re
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config import Config, Phase, differences, shaping, with_values
 from fastecb.engine.models.building import load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.checkpoints import MOMENTUM, Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum
 from fastecb.engine.training.distributed import World
@@ -24,6 +25,8 @@ from fastecb.engine.training.own_split import (
     stored_identity,
 )
 from fastecb.engine.training.task import load_task
+
+_OF_THE_VIT = re.compile(rf"({re.escape(MOMENTUM)})?vit(_head)?\.")
 
 
 def open_task(folder: RunFolder, config: Config, world: World, observer: Observer) -> Splits:
@@ -123,14 +126,15 @@ def starting_point(
             "Choose another output, or move the model away to train this run anew."
         )
     if config.schedule.warmup_from:
-        return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits)
-    load_initial_weights(modules, config.model, config.data.image_size)
+        return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits, "vit" in modules)
+    model = config.model if "vit" in modules else replace(config.model, vit=None)
+    load_initial_weights(modules, model, config.data.image_size)
     return Checkpoint(
         replace(fresh_progress(splits), settings=_settings_of(config)), dict(modules.state_dict())
     )
 
 
-def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits) -> Checkpoint:
+def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits, with_vit: bool) -> Checkpoint:
     if changed := differences(lender.config(), config, "warmup"):
         raise InputError(
             f"schedule.warmup_from: {lender.path} warmed up with other settings: {'; '.join(changed)}"
@@ -141,6 +145,13 @@ def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits) -> Check
             "Without that setting, this run does the same warm-up itself."
         )
     start = Checkpoint.read(lender.checkpoints.after_warmup)
+    if with_vit and "vit_head.fc2.weight" not in start.state:
+        raise InputError(
+            f"schedule.warmup_from: {lender.path} warmed up no ViT, as its method uses none, "
+            "but this run needs one."
+        )
+    if not with_vit:
+        start.state = {key: value for key, value in start.state.items() if not _OF_THE_VIT.match(key)}
     _check_same_settings(start.progress.settings, config, lender, "warmup")
     check_same_data(asdict(start.progress), splits, lender)
     start.progress.digests, start.progress.settings = digests_of(splits), _settings_of(config)

@@ -44,7 +44,7 @@ def first_rows(batch: Batch, rows: int) -> Batch:
     """A copy with that many rows of each set."""
     had = _rows(batch)
     cut = batch.map(lambda tensor: torch.cat([part[:rows] for part in tensor.split(had)]))
-    return replace(cut, source_count=rows)
+    return replace(cut, source_count=rows, chosen_count=min(rows, batch.chosen_count))
 
 
 def _rows(batch: Batch) -> int:

@@ -50,7 +50,8 @@ def list_task(config: Config, *, as_format_1: bool = False) -> Splits:
 def load_task(config: Config, track: Track = no_progress, *, as_format_1: bool = False) -> Splits:
     """With every image read once, or known from an earlier start."""
     splits = list_task(config, as_format_1=as_format_1)
-    return splits.without_copies(check_images(splits, track, as_path(config.data.cache_dir)))
+    splits = splits.without_copies(check_images(splits, track, as_path(config.data.cache_dir)))
+    return splits.without_shots() if config.data.active else splits
 
 
 def store_datasets(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ LEAST_CERTAIN = 10
 def verdict(loop: "Loop") -> dict[str, Any]:
     """The learner holds the selected weights. `before` is None if an earlier fastecb did the warm-up."""
     learner, splits, stages = loop.learner, loop.splits, loop.progress.target_scores
-    branch = learner.branches[loop.deployed]
+    branch = learner.delivered(loop.deployed)
 
     def classify(views: torch.Tensor) -> torch.Tensor:
         confidence, predicted = branch(views).softmax(1).max(1)

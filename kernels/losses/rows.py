@@ -172,7 +172,8 @@ def store_mean(
     else:
         tl.store(stats + tl.program_id(0).to(tl.int64) * STATS + _PARTIAL_SUM, share)
         if is_last_program(counter):
-            at_once: tl.constexpr = min(losses.shape[0] * COLUMNS, 1024)  # no larger than a tile
+            tile: tl.constexpr = losses.shape[0] * COLUMNS
+            at_once: tl.constexpr = tile if tile < 1024 else 1024  # Triton 3.4's `min` gives no constant
             sums = tl.zeros((at_once,), share.dtype)
             for block in range(tl.cdiv(tl.num_programs(0), at_once)):
                 program, exists = block_of(block, tl.num_programs(0), at_once)

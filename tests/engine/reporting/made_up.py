@@ -40,4 +40,9 @@ def write_run(folder, accuracy, overrides=None, oracle=None, *, whole=None, form
 
 
 def text_tables(tmp_path):
-    return [table.as_text() for table in build_tables(collect_runs([tmp_path / "runs"])[0])]
+    return [accuracies(table) for table in build_tables(collect_runs([tmp_path / "runs"])[0])]
+
+
+def accuracies(table):
+    """As text, less the warm-ups' rows and the last two columns."""
+    return [row[:-2] for row in table.as_text() if not row[0].startswith("warm-up")]

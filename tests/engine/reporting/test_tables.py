@@ -6,16 +6,16 @@ from fastecb.engine.config import MethodChoice
 from fastecb.engine.reporting.runs import collect_runs, describe
 from fastecb.engine.reporting.tables import build_tables
 from tests.engine.commands import fastecb
-from tests.engine.reporting.made_up import text_tables
+from tests.engine.reporting.made_up import accuracies, text_tables
 
 
 def test_published_figures_stand_beside_the_whole_lists_and_never_beside_the_held_out(made_up, tmp_path):
     made_up(70, oracle=79, whole=75)
     held, whole = build_tables(collect_runs([tmp_path / "runs"])[0])
-    assert held.as_text()[1:] == [["ecb", "70.0"]]
+    assert accuracies(held)[1:] == [["ecb", "70.0"]]
     assert whole.title == f"{held.title}, whole test list"
-    assert whole.as_text()[1:3] == [["ecb", "75.0"], ["ecb (oracle: best on test)", "79.0"]]
-    assert whole.as_text()[-1] == ["ECB (Ngo et al. 2024), published", "85.2"]
+    assert accuracies(whole)[1:3] == [["ecb", "75.0"], ["ecb (oracle: best on test)", "79.0"]]
+    assert accuracies(whole)[-1] == ["ECB (Ngo et al. 2024), published", "85.2"]
 
 
 @pytest.mark.parametrize("whole", [None, 75])
@@ -83,3 +83,33 @@ def test_a_model_that_is_gone_damaged_or_another_is_named(made_up, tmp_path, cap
     assert status == 0 and err.count("Warning") == 3
     for text in (err, (tmp_path / "out" / "report.html").read_text()):
         assert "describe is gone" in text and "describe is damaged" in text and "is not the model" in text
+
+
+def test_methods_are_compared_with_their_warmup_their_cost_and_the_best_in_bold(made_up, tmp_path, capsys):
+    for name, accuracy, seconds in (("ecb", 70, 600), ("mme", 72, 90)):
+        for seed in (1, 2):
+            folder = made_up(accuracy, {"method.name": name, "seed": seed})
+            result = folder.result()
+            result["warmup"] = result["warmup"] | {"cnn": 50 + seed, "whole_test": {"cnn": 50 + seed}}
+            result["selected"] = result["selected"] | {"class_mean": {"whole_test": 140 - accuracy}}
+            folder.write_result(result | {"timings": {"total_seconds": seconds}})
+    (table,) = build_tables(collect_runs([tmp_path / "runs"])[0])
+    assert table.as_text(lambda text: f"<{text}>")[:4] == [
+        ["Method", "webcam → amazon", "Class mean", "Minutes"],
+        ["warm-up", "51.5 ± 0.7 (2)", "n/a", "n/a"],
+        ["ecb", "70.0 ± 0.0 (2)", "<70.0 ± 0.0 (2)>", "10.0 ± 0.0 (2)"],
+        ["mme", "<72.0 ± 0.0 (2)>", "68.0 ± 0.0 (2)", "1.5 ± 0.0 (2)"],
+    ]
+    assert (
+        fastecb(
+            capsys, "report", tmp_path / "runs", "--out", (out := tmp_path / "out"), "--inspect", 0
+        ).status
+        == 0
+    )
+    for name, bold in {
+        "table.md": "**72.0 ± 0.0 (2)**",
+        "table.tex": r"\textbf{72.0",
+        "report.html": '"best">72.0',
+    }.items():
+        assert bold in (out / name).read_text()
+    assert all(f">{name}<" in (out / "figures" / "methods-1.svg").read_text() for name in ("ecb", "mme"))

@@ -13,6 +13,7 @@ from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.sweep import runner
 from fastecb.engine.sweep.grid import SWEEPS
+from fastecb.engine.sweep.launchers import ThisMachine, find_slots
 from fastecb.engine.training import run
 from tests import toy
 from tests.engine.commands import fastecb
@@ -103,8 +104,8 @@ def test_each_gpu_has_one_run_at_a_time_and_none_starts_before_its_warmup(sweep_
     monkeypatch.setattr(runner, "POLL_SECONDS", 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
-    assert runner.find_slots(sweep) == ["2", "5", "7"]
-    assert runner.run_sweep(sweep, runner.find_slots(sweep), Observer()) == []
+    assert find_slots(sweep) == ["2", "5", "7"]
+    assert runner.run_sweep(sweep, ThisMachine(find_slots(sweep)), Observer()) == []
     assert len(set(ended)) == len(ended) == 10 and max(used) == 3
 
 
@@ -128,11 +129,12 @@ PRESET_SIZES = {
     "ablations": (8, 1),
     "baselines": (6, 1),
     "thresholds": (36, 1),
-    "table-domainnet126-ssda": (14, 0),
-    "table-domainnet40-uda": (12, 0),
-    "table-office31-ssda": (4, 0),
-    "table-officehome-ssda": (24, 0),
-    "table-officehome-uda": (12, 0),
+    "table-domainnet126-ssda": (14 * 9, 14),
+    "table-domainnet40-uda": (12 * 6, 12),
+    "table-office31-ssda": (4 * 6, 4),
+    "table-officehome-ssda": (24 * 7, 24),
+    "table-officehome-uda": (12 * 7, 12),
+    "methods-cpu": (17, 2),
 }
 
 

@@ -23,25 +23,31 @@ from tests.runs import Listener, assert_same_weights
 
 pytestmark = pytest.mark.gpu
 TOY, CPU, GPU = Workload(toy=True), World(torch.device("cpu")), World(torch.device("cuda", 0))
-EVERY_METHOD = {name: {"method.name": name} for name in METHODS} | toy.OUTSIDE_METHODS
+EVERY_METHOD = {name: {"method.name": name} for name in METHODS} | toy.OUTSIDE_METHODS | toy.PAPERS_METHODS
 
 
 @pytest.mark.parametrize("name", EVERY_METHOD)
 def test_a_method_is_captured_and_gives_the_cpus_weights(name):
     settings = {key.removeprefix("method."): value for key, value in EVERY_METHOD[name].items()}
     config = replace(TOY.config(precision="fp64"), method=choose(settings["name"], settings))
-    config = replace(config, schedule=replace(config.schedule, adapt_steps=2))
+    config = replace(config, schedule=replace(config.schedule, adapt_steps=4))
     plain, fast = (Learner(config, TOY.modules(), world) for world in (CPU, GPU))
     batch = made_up_batch(plain, "adapt")
+    for learner in (plain, fast):  # so that the chosen rows count
+        if "labels" in learner.networks.state:
+            learner.networks.state["labels"].fill_(1)
     for learner in (plain, fast):
         on_device = batch.map(lambda tensor, device=learner.world.device: tensor.to(device))
         stepper = Stepper(learner, "adapt", on_device, warn=refuse_fallback)
-        stepper(0), stepper(1)
-    assert stepper.captured
+        stepper(0), stepper(2)
+    assert stepper.captured == (name not in ("decota", "bnm"))
     torch.testing.assert_close(fast.state(), plain.state(), rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize(("backend", "method"), [("cache", "flexmatch"), ("pillow", "pairs")])
+@pytest.mark.parametrize(
+    ("backend", "method"),
+    [("cache", "flexmatch"), ("pillow", "pairs"), ("cache", "star"), ("pillow", "gsde")],
+)
 def test_a_stopped_run_goes_on_to_the_cpus_weights(toy_config, backend, method):
     settings = EVERY_METHOD[method] | {
         "data.backend": backend,

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 HERE = Path(__file__).parent
 SHOTS = {"ssda": 2, "uda": 0}
 ADAMW = {"optimizer.rule": "adamw", "optimizer.schedule": "cosine", "runtime.zero_stage": 2}
-VARIANTS = toy.OUTSIDE_METHODS | {"adamw": ADAMW}
+VARIANTS = toy.OUTSIDE_METHODS | toy.PAPERS_METHODS | {"adamw": ADAMW}
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_two_ranks_give_one_ranks_run(two_ranks, alone, config, setting, stage):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_outside_methods_and_adamw_give_one_ranks_weights_on_two(two_ranks, config, name):
+def test_other_methods_and_adamw_give_one_ranks_weights_on_two(two_ranks, config, name):
     train(lone := config(f"{name}-alone", VARIANTS[name]))
     assert RunFolder(config(name).output).result()["hardware"]["ranks"] == 2
     assert_same_weights(lone, config(name), 1e-8)

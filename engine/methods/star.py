@@ -1,0 +1,108 @@
+"""STar (Singh et al., CVPR Workshops 2021), which chooses the target images that get labels. Two updates:
+
+    mean((1 - exp(-l))^2 l), where l is the class-weighted cross-entropy of the source and the chosen images
+    (the share of confident weak views) CE(strong, the weak view's class) - entropy_weight H, played as in MME
+
+At intervals it clusters the target, and asks for the labels of the clusters' central images that are furthest
+from any prototype. A prototype that has been drifting more than most counts as further.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastecb.engine.methods.base import Batch, Method, Pause, Sizes, Step, setting
+from fastecb.engine.methods.parts.chosen import drawing, empty_table, labels_with
+from fastecb.engine.methods.parts.passes import hidden_of
+from fastecb.engine.methods.parts.reversal import reverse_gradient
+from fastecb.engine.methods.step import DrawnSet
+from fastecb.engine.models.heads import HIDDEN_WIDTH
+from fastecb.engine.teaching.clusters import k_means
+from fastecb.kernels import (
+    cross_entropy,
+    functional,
+)
+
+CLASS_BALANCE, DRIFT_MEMORY, EPSILON = 0.9999, 0.2, 1e-5
+
+
+class STar(Method):
+    @dataclass(frozen=True)
+    class Settings:
+        threshold: float = setting(0.95, "Confidence from which a weak view counts as confident", 0, 1)
+        entropy_weight: float = setting(0.1, "Weight of the entropy", 0)
+        ask_interval: float = setting(0.047, "Share of the steps between asking for a label per class", 0, 1)
+        drift_interval: float = setting(0.002, "Share of the steps over which a drift is measured", 0, 1)
+
+    unlabeled_views = ("weak", "strong")
+    draws_chosen = True
+    uses_vit = False
+    asks_for_labels = True
+
+    def state(self, sizes: Sizes) -> dict[str, Tensor]:
+        by_class = {"class_weights": torch.ones(sizes.classes), "drift": torch.zeros(sizes.classes)}
+        return by_class | {
+            "labels": empty_table(sizes.unlabeled),
+            "snapshot": torch.zeros(sizes.classes, HIDDEN_WIDTH),
+        }
+
+    def refresh_every(self, adapt_steps: int) -> int:
+        return self.steps(self.config.ask_interval)
+
+    def refresh(self, pause: Pause) -> None:
+        state, classes, prototypes = pause.state, pause.sizes.classes, pause.cnn_head.fc2.weight
+        if not pause.number:
+            counts = pause.labels("source").bincount(minlength=classes).clamp_min(1)
+            state["class_weights"] = classes * F.normalize(
+                1 / (1 - CLASS_BALANCE ** counts.double()), 1, dim=0
+            )
+            state["snapshot"] = prototypes
+        elif pause.labels_left and len(pool := pause.askable()):
+            embedded = pause.over("unlabeled", lambda views: pause.cnn_head.embed(*hidden_of(pause, views)))[
+                pool
+            ]
+            central = (k_means(embedded, 2 * classes)[0] @ embedded.T).argmax(1).unique()
+            distances, nearest = torch.cdist(embedded[central], prototypes).min(1)
+            scores = distances * (state["drift"] / state["drift"].mean()).nan_to_num(1).clamp_min(1)[nearest]
+            images = pool[
+                central[scores.argsort(descending=True, stable=True)[: min(classes, pause.labels_left)]]
+            ]
+            state["labels"][images] = pause.ask(images)
+
+    def sampling(self, pause: Pause) -> dict[DrawnSet, Tensor]:
+        has_label = pause.state["labels"] >= 0
+        return drawing(has_label) | (
+            {"unlabeled": ~has_label} if has_label.any() and not has_label.all() else {}
+        )
+
+    def adapt(self, step: Step, batch: Batch) -> None:
+        (cnn, head), config, state = step.branches["cnn"], self.config, step.state
+        labels = labels_with(state["labels"], batch)
+        losses = functional.cross_entropy(
+            head(cnn(batch.labeled)), labels, state["class_weights"], ignore_index=-1, reduction="none"
+        )
+        step.update(
+            "supervised_cnn", (torch.expm1(-losses) ** 2 * losses).sum() / (labels >= 0).sum(), cnn, head
+        )
+
+        weak, strong = hidden_of(step, *batch.views("weak", "strong"))
+        p = head.classify(reverse_gradient(weak)).softmax(1)
+        confidence, guesses = p.detach().max(1)
+        share = step.gather((confidence > config.threshold).to(p.dtype)).mean()
+        loss = share * cross_entropy(head.classify(strong), guesses)
+        step.record("kept/confident", share)
+        step.update(
+            "unlabeled", loss + config.entropy_weight * (p * (p + EPSILON).log()).sum(1).mean(), cnn, head
+        )
+
+        prototypes, is_due = (
+            head.fc2.weight.detach(),
+            (step.number + 1) % self.steps(config.drift_interval) == 0,
+        )
+        moved, drift = (prototypes - state["snapshot"]).norm(dim=1), state["drift"]
+        state["drift"] = torch.where(
+            is_due, torch.where(drift.any(), moved.lerp(drift, DRIFT_MEMORY), moved), drift
+        )
+        state["snapshot"] = torch.where(is_due, prototypes, state["snapshot"])
