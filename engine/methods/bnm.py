@@ -20,12 +20,13 @@ class BNM(Method):
         transfer_weight: float = setting(1.0, "Weight of the loss on the target", 0)
 
     uses_vit = False
-    capturable = False  # An SVD waits for the GPU.
+    capturable = False  # Any SVD waits for the GPU, so this small one is the host's.
 
     def adapt(self, step: Step, batch: Batch) -> None:
         labeled, target = logits_of(step, *batch.views("labeled", "weak"))
         # An SVD would raise on a NaN, before the run could say where it diverged.
-        transfer = -torch.linalg.svdvals(step.gather(target).softmax(1).nan_to_num()).mean()
+        predictions = step.gather(target).softmax(1).nan_to_num()
+        transfer = -torch.linalg.svdvals(predictions.cpu()).mean().to(target.device)
         step.record("loss/transfer", transfer)
         loss = cross_entropy(labeled, batch.labels) + self.config.transfer_weight * transfer
         step.update("total", loss, *step.branches["cnn"])

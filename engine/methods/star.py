@@ -63,7 +63,9 @@ class STar(Method):
             embedded = pause.over("unlabeled", lambda views: pause.cnn_head.embed(*hidden_of(pause, views)))[
                 pool
             ]
-            central = (k_means(embedded, 2 * classes)[0] @ embedded.T).argmax(1).unique()
+            cosines = k_means(embedded, 2 * classes)[0] @ embedded.T
+            # Both images of a cluster of two are as central, and rounding must not choose between them.
+            central = (cosines >= cosines.amax(1, keepdim=True) - 1e-6).int().argmax(1).unique()
             distances, nearest = torch.cdist(embedded[central], prototypes).min(1)
             scores = distances * (state["drift"] / state["drift"].mean()).nan_to_num(1).clamp_min(1)[nearest]
             images = pool[

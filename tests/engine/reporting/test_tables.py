@@ -90,7 +90,10 @@ def test_methods_are_compared_with_their_warmup_their_cost_and_the_best_in_bold(
         for seed in (1, 2):
             folder = made_up(accuracy, {"method.name": name, "seed": seed})
             result = folder.result()
-            result["warmup"] = result["warmup"] | {"cnn": 50 + seed, "whole_test": {"cnn": 50 + seed}}
+            result["warmup"] = result["warmup"] | {
+                "cnn": 50 + seed,
+                "whole_test": {"cnn": 50 + seed, "vit": 1},
+            }
             result["selected"] = result["selected"] | {"class_mean": {"whole_test": 140 - accuracy}}
             folder.write_result(result | {"timings": {"total_seconds": seconds}})
     (table,) = build_tables(collect_runs([tmp_path / "runs"])[0])

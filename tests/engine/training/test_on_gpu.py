@@ -46,7 +46,12 @@ def test_a_method_is_captured_and_gives_the_cpus_weights(name):
 
 @pytest.mark.parametrize(
     ("backend", "method"),
-    [("cache", "flexmatch"), ("pillow", "pairs"), ("cache", "star"), ("pillow", "gsde")],
+    [
+        ("cache", "flexmatch"),
+        ("pillow", "pairs"),
+        ("cache", "star"),
+        pytest.param("pillow", "gsde", marks=pytest.mark.slow),
+    ],
 )
 def test_a_stopped_run_goes_on_to_the_cpus_weights(toy_config, backend, method):
     settings = EVERY_METHOD[method] | {
