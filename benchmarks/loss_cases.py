@@ -103,7 +103,9 @@ def _masked_kl(student: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
 
 
 # Ours, then the eager lines.
-PAIRS: dict[str, tuple[Loss, Loss]] = {name: (getattr(kernels, name), lines) for name, lines in EAGER.items()}
+PAIRS: dict[str, tuple[Callable[..., Any], Loss]] = {
+    name: (getattr(kernels, name), lines) for name, lines in EAGER.items()
+}
 PAIRS |= {
     "functional_cross_entropy": (kernels.functional.cross_entropy, EAGER["cross_entropy"]),
     "smoothed_cross_entropy": (

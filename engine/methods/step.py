@@ -80,7 +80,7 @@ class Step(Networks, Protocol):
 class Pause(Networks, Protocol):
     """Between steps: the networks are in eval mode, no gradient is kept, and values may be read back."""
 
-    def over(self, images: SetName, read: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    def over(self, images: SetName, read: Callable[[torch.Tensor], torch.Tensor] | Branch) -> torch.Tensor:
         """What `read` gives for the plain view of every image of a set, a row each and in order."""
 
     def labels(self, images: Literal["source", "labeled_target"]) -> torch.Tensor: ...

@@ -1,6 +1,5 @@
 """Cross-entropy against hard or soft targets, with optional weights per row."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,15 +30,16 @@ def cross_entropy(logits: Tensor, target: Tensor, *, weight: Tensor | None = Non
     `target` is a label for each row, or probabilities shaped like `logits`. `weight` is a float or a bool
     for each row; a row of weight 0 counts as 0 whatever it holds.
     """
-    is_usual = usual_lines.serve(logits, logits) and logits.ndim == 2
-    is_hard = is_usual and weight is None and isinstance(target, Tensor) and target.dtype is torch.int64
-    if is_hard and target.is_cpu and (loss := usual_lines.hard_cross_entropy(logits, target)) is not None:
+    if weight is None and (loss := usual_lines.hard_cross_entropy(logits, target)) is not None:
         return loss
     check_matrix("logits", logits)
     check_target(target, logits)
     if weight is not None:
         check_row_weight("weight", weight, "logits", logits)
-    if is_usual and (loss := usual_lines.cross_entropy(logits, target, weight)) is not None:
+    if (
+        usual_lines.serve(logits, logits)
+        and (loss := usual_lines.cross_entropy(logits, target, weight)) is not None
+    ):
         return loss
     if not uses_kernels(logits):
         return reference.cross_entropy(logits, target, weight=weight)

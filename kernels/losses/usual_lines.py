@@ -54,10 +54,23 @@ def _reduced(losses: Tensor, factor: Tensor | None, reduction: str) -> Tensor | 
 
 
 def hard_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor | None:
-    """It needs no checks before it: PyTorch refuses all that they would."""
+    """The commonest call is so quick that checks would show. PyTorch refuses most of what they would."""
     try:
-        return torch.ops.aten.cross_entropy_loss.default(logits, labels, ignore_index=_NO_LABEL)
-    except (IndexError, RuntimeError, ValueError):
+        if (
+            not (logits.is_cpu and labels.is_cpu)
+            or labels.dtype is not torch.int64
+            or logits.dtype not in _FULL
+        ):
+            return None
+        if (
+            (_MAY_INTERPRET and uses_kernels(logits))
+            or is_compiling()
+            or logits.ndim != 2
+            or not labels.numel()
+        ):
+            return None
+        return F.cross_entropy(logits, labels, None, None, _NO_LABEL)
+    except (AttributeError, IndexError, RuntimeError, ValueError):
         return None
 
 
@@ -79,6 +92,9 @@ def pseudo_label_loss(
     teacher = teacher.detach() if teacher.requires_grad else teacher
     taught = distribution(teacher, temperature, probabilities)
     confidence, labels = taught.max(1)
+    if soft and label_temperature != 1:
+        del taught  # so that the next takes its memory
+        taught = distribution(teacher, temperature * label_temperature, probabilities)
     if probabilities and not math.isfinite(confidence.sum().item()):
         return None
     if isinstance(threshold, Tensor):
@@ -86,8 +102,6 @@ def pseudo_label_loss(
         threshold = threshold.to(confidence.dtype)
         threshold = threshold[labels] if threshold.ndim and not per_row else threshold
     mask = confidence.gt(threshold) if strict else confidence.ge(threshold)
-    if soft and label_temperature != 1:
-        taught = distribution(teacher, temperature * label_temperature, probabilities)
     losses = F.cross_entropy(student, taught if soft else labels, reduction="none")
     loss = _reduced(losses, mask if weight is None else mask * weight, reduction)
     return None if loss is None else PseudoLabels(loss, mask, labels, confidence)
@@ -108,9 +122,13 @@ def consistency_loss(
     student: Tensor, teacher: Tensor, mask: Tensor | None, kind: str, temperature: float,
     probabilities: bool, reduction: str,
 ) -> Tensor | None:  # fmt: skip
-    taught = distribution(teacher.detach() if teacher.requires_grad else teacher, temperature, probabilities)
+    teacher = teacher.detach() if teacher.requires_grad else teacher
+    if kind == "kl" and not probabilities:
+        log_taught = (teacher if temperature == 1 else teacher / temperature).log_softmax(1)
+        return _reduced((log_taught.exp() * (log_taught - student.log_softmax(1))).sum(1), mask, reduction)
+    taught = distribution(teacher, temperature, probabilities)
     if kind == "kl":
-        return _reduced(torch.kl_div(student.log_softmax(1), taught, 0).sum(1), mask, reduction)
+        return _reduced(F.kl_div(student.log_softmax(1), taught, reduction="none").sum(1), mask, reduction)
     if mask is None and reduction == "mean":
         return torch.ops.aten.mse_loss.default(student.softmax(1), taught)
     return _reduced(F.mse_loss(student.softmax(1), taught, reduction="none").mean(1), mask, reduction)
