@@ -187,7 +187,7 @@ class ScheduleConfig:
     selection: Literal["validation", "last", "coverage", "clusters", "information", "agreement"] | None = key(
         None,
         "adapt",
-        "Which weights are delivered; by default `validation`, which with no such images is the last step",
+        "Which weights are delivered; by default `validation`, or `coverage` if there are no such images",
         inherited=True,
     )
     checkpoint_every: int = key(2000, None, "Steps between checkpoints", 1)

@@ -1,7 +1,8 @@
 # Every baseline on Office-31 webcam to amazon, each in its own setting. Sized for two CPU cores.
 base: office31-cpu
 model: {vit: null}
-schedule: {adapt_steps: 200, checkpoint_every: 100}
+# With no validation images that selects the last step, as the paper's presets do.
+schedule: {adapt_steps: 200, checkpoint_every: 100, selection: validation}
 # At their papers' shares of so few steps, passes over the target would take most of the time.
 method: {refresh_interval: 0.25}
 variants:

@@ -24,9 +24,9 @@ LADDER = (
     Rung(SMALL, SMALLEST),
     Rung(SMALL, 84, 200),
     USUAL,
-    Rung(BASE, 112, 1000),
-    Rung(BASE, 168, 1500),
-    Rung(BASE, 224, 2000),
+    Rung(BASE, 112, 400),
+    Rung(BASE, 168, 800),
+    Rung(BASE, 224, 1200),
 )
 MOST_FOR_READING = 0.4
 # What the timing leaves out: decoding, updates, checkpoints and starting up.
@@ -72,11 +72,14 @@ class Plan(NamedTuple):
 
 
 def rungs(image_side: float, teacher: str | None, image_size: int | None) -> list[Rung]:
-    """Those that leave what the user set, and do not enlarge images of that side by a whole patch."""
+    """Those that leave what the user set, and do not enlarge images of that side by a whole patch.
+
+    On small images a larger teacher knows little more, and would only take ECB's time.
+    """
     largest = max(SMALLEST, int(image_side) // PATCH * PATCH)
     return [
         Rung(teacher or rung.teacher, image_size or min(rung.image_size, largest), rung.fewest_steps)
-        for rung in LADDER
+        for rung in (LADDER if largest >= USUAL.image_size else LADDER[: LADDER.index(USUAL) + 1])
     ]
 
 

@@ -17,7 +17,7 @@ from fastecb.engine.config_loading import build_config, flatten
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.training.distributed import choose_device
-from fastecb.engine.training.selection import WITHOUT_LABELS
+from fastecb.engine.training.selection import criterion_for
 from fastecb.engine.training.task import load_task, store_datasets, with_absolute_paths
 
 MINUTES, MOST_MINUTES = 15.0, 525_600
@@ -155,7 +155,7 @@ def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: 
         batch_size=config.schedule.batch_size if "schedule.batch_size" in fixed else usual_batch,
     )
     plan = budget.choose_plan(ladder, timed, costs, work, 60 * minutes)
-    selection = "validation" if len(splits.validation) else WITHOUT_LABELS
+    selection = criterion_for(None, len(splits.validation))
     return plan.settings() | {"schedule.batch_size": work.batch_size, "schedule.selection": selection}
 
 

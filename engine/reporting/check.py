@@ -57,7 +57,7 @@ def remarks(splits: Splits) -> list[str]:
     if splits.shots not in (0, "all") and not (len(splits.labeled_target) or splits.withheld):
         found.append(f"data.shots is {splits.shots}, but no target image has a label: the task is UDA.")
     if not len(splits.validation):
-        found.append("There are no validation images, so the last step's weights will be selected.")
+        found.append("There are no validation images, so they cannot select the weights.")
     if not len(splits.test):
         cause = "No test image is left" if splits.listing.test else "There are no test labels"
         found.append(f"{cause}, so no accuracy will be reported.")

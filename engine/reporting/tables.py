@@ -21,7 +21,7 @@ from fastecb.engine.reporting.text_formats import printable
 MEAN_COLUMN, CLASS_MEAN_COLUMN, MINUTES_COLUMN = "Mean", "Class mean", "Minutes"
 LEGEND = (
     "Test accuracy of the CNN in per cent: the mean ± the sample standard deviation (the number of seeds), "
-    "or a single run's figure. Weights are selected on validation images; with none, the last are taken."
+    "or a single run's figure. Weights are selected on validation images or without labels."
 )
 COLUMNS = (
     "Class mean weighs every class alike, and Minutes is a run's time with its warm-up. "

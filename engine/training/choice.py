@@ -12,7 +12,7 @@ from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.storage import Tensors
 from fastecb.engine.training.evaluation import Scores, read_all
 from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.selection import CRITERIA, DEFAULT, WITHOUT_LABELS
+from fastecb.engine.training.selection import CRITERIA, WITHOUT_LABELS, criterion_for
 from fastecb.engine.training.selection.criterion import Candidate, Outputs
 
 SAMPLE, SAMPLE_PER_CLASS = 1024, 16
@@ -33,7 +33,7 @@ class Choice:
         self._learner, self._backend, self._finite_weights = learner, backend, finite_weights
         self._progress, splits = start.progress, backend.splits
         self._sample = sample_of(splits.unlabeled, len(splits.classes))
-        self.criterion = learner.config.schedule.selection or DEFAULT
+        self.criterion = criterion_for(learner.config.schedule.selection, len(splits.validation))
         self.weights = start.selected_weights if start.progress.selected else {}
         # The CNN as it was before the head start, which is kept until adaptation has taken a step.
         self.supervised = start.supervised

@@ -19,6 +19,7 @@ from fastecb.engine.training.feeding import learners_planner
 from fastecb.engine.training.hidden_state import refusing_hidden_state
 from fastecb.engine.training.learner import Learner
 from fastecb.engine.training.pause import is_pause_due, take_pause
+from fastecb.engine.training.selection import criterion_for
 from fastecb.engine.training.stepper import MEMORY, Stepper, release_memory
 from fastecb.kernels.launch import accumulator
 
@@ -46,7 +47,7 @@ def rehearse(learner: Learner, splits: Splits, progress: Progress, warn: Callabl
         step_seconds, image_seconds, taken = _fitting_trial(learner, phase, steps, warn)
         scored = len(splits.validation) + len(splits.test) * (phase == "adapt" and config.schedule.oracle)
         images = scored * steps / config.schedule.eval_every + len(splits.test)
-        if config.schedule.selection not in (None, "validation", "last"):
+        if criterion_for(config.schedule.selection, len(splits.validation)) not in ("validation", "last"):
             sample = len(sample_of(splits.unlabeled, len(splits.classes)))
             images += sample * (1 + steps / config.schedule.eval_every * (phase == "adapt"))
         forecast.seconds += steps * step_seconds + images * image_seconds / learner.world.size

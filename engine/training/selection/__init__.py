@@ -11,6 +11,9 @@ CRITERIA: dict[str, Criterion] = {
     "information": information.merit,
     "agreement": agreement.merit,
 }
-DEFAULT = "validation"
-# It gives the verdict, and selects for `fastecb adapt` where there are no validation images.
+# It gives the verdict, and by default selects where there are no validation images.
 WITHOUT_LABELS = "coverage"
+
+
+def criterion_for(setting: str | None, validation_images: int) -> str:
+    return setting or ("validation" if validation_images else WITHOUT_LABELS)

@@ -28,5 +28,5 @@ def test_the_steps_fill_the_budget_and_no_more(minutes, images):
 
 
 def test_small_images_are_not_enlarged_and_the_users_choices_stand():
-    assert plan(600, budget.rungs(64, None, None)).rung.image_size == 56
+    assert plan(600, budget.rungs(64, None, None)).rung[:2] == (budget.SMALL, 56)
     assert plan(600, budget.rungs(64, "mine", 96)).rung[:2] == ("mine", 96)

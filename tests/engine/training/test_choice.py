@@ -69,8 +69,8 @@ def test_the_best_stage_is_delivered_even_across_a_stop(toy_config, monkeypatch,
     assert ("weights stay selected" in capsys.readouterr().out) == (stage != "adaptation")
 
 
-def test_the_verdict_describes_the_delivered_model(toy_config, capsys):
-    config = toy_config(UDA | {"schedule.selection": "coverage"})
+def test_coverage_selects_by_default_and_the_verdict_describes_the_delivered_model(toy_config, capsys):
+    config = toy_config(UDA)
     result = train(config)
     verdict, splits = result["verdict"], load_task(config)
     predictions = list(fastecb.load(config.output, "cpu").predict(splits.unlabeled.paths))
