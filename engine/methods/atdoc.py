@@ -16,10 +16,7 @@ from torch import Tensor
 from fastecb.engine.methods.base import Batch, Method, Sizes, Step, setting
 from fastecb.engine.methods.parts.passes import hidden_of, steps_done
 from fastecb.engine.models.heads import HIDDEN_WIDTH
-from fastecb.kernels import (
-    cross_entropy,
-    functional,
-)
+from fastecb.kernels import cross_entropy, functional
 
 
 class ATDOC(Method):
@@ -37,13 +34,10 @@ class ATDOC(Method):
         return {"features": F.normalize(torch.rand(rows, HIDDEN_WIDTH)), "scores": scores}
 
     def adapt(self, step: Step, batch: Batch) -> None:
-        assert (
-            batch.weak is not None
-            and batch.unlabeled_indices is not None
-            and batch.labeled_indices is not None
-        )
+        weak, labeled_places, own_places = batch.weak, batch.labeled_indices, batch.unlabeled_indices
+        assert weak is not None and labeled_places is not None and own_places is not None
         (cnn, head), config, bank, shots = step.branches["cnn"], self.config, step.state, batch.target_rows
-        labeled, unlabeled = hidden_of(step, batch.labeled, batch.weak)
+        labeled, unlabeled = hidden_of(step, batch.labeled, weak)
         logits, has_shots = head.classify(labeled), shots.stop > shots.start
         supervised = sum(
             functional.cross_entropy(logits[rows], batch.labels[rows], label_smoothing=config.smoothing)
@@ -51,18 +45,17 @@ class ATDOC(Method):
         )
 
         likeness = head.embed(unlabeled.detach()) @ bank["features"].T
-        likeness = likeness.scatter(1, batch.unlabeled_indices[:, None], -torch.inf)
+        likeness = likeness.scatter(1, own_places[:, None], -torch.inf)
         nearest = likeness.topk(max(min(config.neighbours, likeness.shape[1] - 1), 1)).indices
         weights, guesses = bank["scores"][nearest].mean(1).max(1)
-        transfer = cross_entropy(
-            head.classify(unlabeled), guesses, weight=weights / step.gather(weights).mean()
-        )
+        weights = weights / step.gather(weights).mean()
+        transfer = cross_entropy(head.classify(unlabeled), guesses, weight=weights)
         ramp = (steps_done(step) + 1) / self.adapt_steps
         step.record("loss/transfer", transfer)
         step.update("total", supervised + config.transfer_weight * ramp * transfer, cnn, head)
 
-        shot_places = batch.labeled_indices[shots] - step.sizes.source + step.sizes.unlabeled
-        written = [(batch.weak, batch.unlabeled_indices), (batch.labeled[shots], shot_places)]
+        shot_places = labeled_places[shots] - step.sizes.source + step.sizes.unlabeled
+        written = [(weak, own_places), (batch.labeled[shots], shot_places)]
         for views, places in written[: 1 + has_shots]:
             hidden, places = step.gather(head.fc1(cnn.evaluated(views)).detach()), step.gather(places)
             # An image that the batch holds twice writes its last row both times, in whatever order.

@@ -9,9 +9,7 @@ import torch
 
 from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.engine.methods.parts.passes import logits_of
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 
 class BNM(Method):

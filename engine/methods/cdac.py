@@ -16,10 +16,7 @@ from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.engine.methods.parts.head_losses import head_cross_entropy
 from fastecb.engine.methods.parts.passes import steps_done
 from fastecb.engine.methods.parts.reversal import reverse_gradient
-from fastecb.kernels import (
-    discrepancy,
-    pseudo_label_loss,
-)
+from fastecb.kernels import discrepancy, pseudo_label_loss
 
 EPSILON = 1e-7
 

@@ -15,9 +15,7 @@ from torch import Tensor
 
 from fastecb.engine.methods.base import Batch, Copy, Method, Step, setting
 from fastecb.engine.methods.parts.mixing import mix, permutation
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 
 class DECOTA(Method):

@@ -18,10 +18,7 @@ from fastecb.engine.methods.parts.chosen import drawing, empty_table, labels_wit
 from fastecb.engine.methods.parts.head_losses import head_cross_entropy
 from fastecb.engine.methods.parts.passes import logits_of
 from fastecb.engine.methods.step import DrawnSet
-from fastecb.kernels import (
-    consistency_loss,
-    cross_entropy,
-)
+from fastecb.kernels import consistency_loss, cross_entropy
 
 EPSILON = 1e-7
 
@@ -30,9 +27,7 @@ class GABC(Method):
     @dataclass(frozen=True)
     class Settings:
         threshold: float = setting(0.95, "Confidence from which an unlabelled image is paired", 0, 1)
-        table_threshold: float = setting(
-            0.975, "Confidence from which it joins the pseudo-labelled set", 0, 1
-        )
+        table_threshold: float = setting(0.975, "Confidence from which it is pseudo-labelled", 0, 1)
         likeness: float = setting(0.2, "The product of predictions that a pair of one class needs", 0, 1)
         temperature: float = setting(0.85, "Sharpens the weak prediction", 0.01)
         consistency_weight: float = setting(0.03, "Weight of the consistency loss", 0)
@@ -60,9 +55,8 @@ class GABC(Method):
     def adapt(self, step: Step, batch: Batch) -> None:
         (cnn, head), config, chosen = step.branches["cnn"], self.config, batch.chosen_rows
         labels, given = labels_with(step.state["labels"], batch), slice(chosen.start)
-        step.update(
-            "supervised_cnn", head_cross_entropy(head, cnn(batch.labeled[given]), labels[given]), cnn, head
-        )
+        supervised = head_cross_entropy(head, cnn(batch.labeled[given]), labels[given])
+        step.update("supervised_cnn", supervised, cnn, head)
 
         with torch.no_grad():
             anchors, weak = logits_of(step, *batch.views("labeled", "weak"))
@@ -73,11 +67,8 @@ class GABC(Method):
         def betweenness(rows: slice) -> Tensor:
             others, classes = step.gather(anchors[rows].softmax(1)).T, step.gather(labels[rows])
             same, products = guesses == classes, perturbed @ others
-            kept = (
-                (confidence > config.threshold)
-                & (classes >= 0)
-                & (~same | (plain @ others > config.likeness))
-            )
+            is_sound = ~same | (plain @ others > config.likeness)
+            kept = (confidence > config.threshold) & (classes >= 0) & is_sound
             losses = -(torch.where(same, products, 1 - products).clamp_min(0) + EPSILON).log()
             return (kept * losses).sum(1).mean() / (classes >= 0).sum().clamp_min(1)
 

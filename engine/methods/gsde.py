@@ -21,15 +21,12 @@ from fastecb.engine.methods.parts.balance import class_balanced
 from fastecb.engine.methods.parts.chosen import drawing, empty_table, labels_with
 from fastecb.engine.methods.parts.classes import class_means, one_hot
 from fastecb.engine.methods.parts.mixing import larger_beta_share, mix, permutation
-from fastecb.engine.methods.parts.passes import hidden_of, steps_done
+from fastecb.engine.methods.parts.passes import hidden_of, hidden_over, steps_done
 from fastecb.engine.methods.parts.propagation import neighbours_vote, propagated
 from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.engine.methods.step import DrawnSet
 from fastecb.engine.models.heads import HIDDEN_WIDTH
-from fastecb.kernels import (
-    consistency_loss,
-    cross_entropy,
-)
+from fastecb.kernels import consistency_loss, cross_entropy
 
 WIDTH, CENTRE_MOMENTUM, MIX_ALPHA = 1024, 0.7, 0.75
 # The columns of the draws.
@@ -91,18 +88,13 @@ class GSDE(Method):
         if not (rounds_done := int(pause.number) // self.refresh_every(self.adapt_steps)):
             return
         head, table = pause.cnn_head, pause.state["labels"]
-        source, target = (
-            pause.over(name, lambda v: hidden_of(pause, v)[0]) for name in ("source", "unlabeled")
-        )
+        source, target = hidden_over(pause, "source"), hidden_over(pause, "unlabeled")
         known, unknown = ((head.scale * head.embed(hidden)).softmax(1) for hidden in (source, target))
-        known, labels = (
-            torch.cat([known, unknown[table >= 0]]),
-            torch.cat([pause.labels("source"), table[table >= 0]]),
-        )
+        known = torch.cat([known, unknown[table >= 0]])
+        labels = torch.cat([pause.labels("source"), table[table >= 0]])
         best, guesses = scores(known, labels, unknown, head.classify(target).softmax(1)).max(1)
-        added = best.argsort(descending=True, stable=True)[
-            : round(len(best) * rounds_done / self.config.rounds)
-        ]
+        count = round(len(best) * rounds_done / self.config.rounds)
+        added = best.argsort(descending=True, stable=True)[:count]
         table.fill_(-1)[added] = guesses[added]
         pause.state["centres"].zero_()
         pause.start_again("warmed_up")

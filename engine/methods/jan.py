@@ -11,9 +11,7 @@ from torch import Tensor
 
 from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.engine.methods.parts.passes import hidden_of
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 WIDTHS, PREDICTION_SIGMA = (0.25, 0.5, 1, 2, 4), 0.92
 

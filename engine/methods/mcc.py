@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.engine.methods.parts.passes import logits_of
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 EPSILON = 1e-5
 

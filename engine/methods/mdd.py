@@ -14,9 +14,7 @@ from fastecb.engine.methods.base import Batch, Method, Step, setting
 from fastecb.engine.methods.parts.passes import steps_done
 from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.engine.models.heads import Head
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 
 class MDD(Method):

@@ -3,8 +3,8 @@
     CE(L, y) + PL + batch_weight X(p^4, p'^4), and after a delay also
     batch_weight X(r, r') + CE(the source's r, y) + mean(1 - the strong view's cosine to prototype o)
 
-`p` and `p'` are the weak and strong predictions, `r` those by the cosines to the prototypes, and `o` the
-class that optimal transport gives a weak view. `X` is the off-diagonal share of two views' correlations.
+`p` and `p'` are the weak and strong predictions, `r` those by the cosines to the prototypes, and `o` is
+the class that optimal transport gives a weak view. `X` is the off-diagonal share of two views' correlations.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,9 @@ from torch import Tensor
 from fastecb.engine.methods.base import Batch, Copy, Method, Pause, Sizes, Step, setting
 from fastecb.engine.methods.parts.classes import class_means
 from fastecb.engine.methods.parts.mixing import mix
-from fastecb.engine.methods.parts.passes import hidden_of
+from fastecb.engine.methods.parts.passes import hidden_of, hidden_over
 from fastecb.engine.models.heads import HIDDEN_WIDTH
-from fastecb.kernels import (
-    cross_entropy,
-    pseudo_label_loss,
-)
+from fastecb.kernels import cross_entropy, pseudo_label_loss
 
 TRANSPORT_ROUNDS, SHARPNESS = 21, 4
 # Shares of the steps: before prototypes keep any of their past, and before unlabelled images move them.
@@ -67,28 +64,19 @@ class ProML(Method):
 
     def refresh(self, pause: Pause) -> None:
         """They start from the shots, since a short run's delay would leave most of them empty."""
-        shots = pause.over("labeled_target", lambda views: pause.cnn_head.embed(*hidden_of(pause, views)))
+        shots = pause.cnn_head.embed(hidden_over(pause, "labeled_target"))
         means, _ = class_means(shots, pause.labels("labeled_target"), pause.sizes.classes)
         pause.state["prototypes"] = F.normalize(means)
 
     def adapt(self, step: Step, batch: Batch) -> None:
-        (cnn, head), config, source, shots = (
-            step.branches["cnn"],
-            self.config,
-            batch.source_rows,
-            batch.target_rows,
-        )
-        hidden, prototypes = (
-            hidden_of(step, *batch.views("labeled", "weak", "strong")),
-            step.state["prototypes"],
-        )
+        (cnn, head), config = step.branches["cnn"], self.config
+        source, shots = batch.source_rows, batch.target_rows
+        prototypes, is_late = step.state["prototypes"], step.number > self.steps(config.delay)
+        hidden = hidden_of(step, *batch.views("labeled", "weak", "strong"))
         labeled, weak, strong = map(head.classify, hidden)
         embedded = [head.embed(rows) for rows in hidden]
         of_labeled, of_weak, of_strong = (rows @ F.normalize(prototypes).T for rows in embedded)
-        lesson, is_late = (
-            pseudo_label_loss(strong, weak, config.threshold),
-            step.number > self.steps(config.delay),
-        )
+        lesson = pseudo_label_loss(strong, weak, config.threshold)
         moved_to = step.share_of(transported(step.gather(of_weak.detach())))
 
         def confusion(scale: float, *views: Tensor) -> Tensor:
@@ -107,8 +95,7 @@ class ProML(Method):
         unsure = torch.where(is_late & (lesson.confidence >= config.transport_threshold), moved_to, -1)
         guesses = torch.where(lesson.mask & (step.number > self.steps(SHOTS_ALONE)), lesson.labels, unsure)
         members = step.gather(torch.cat([embedded[0][shots], embedded[1]]).detach())
-        means, present = class_means(
-            members, step.gather(torch.cat([batch.labels[shots], guesses])), len(prototypes)
-        )
+        classes = step.gather(torch.cat([batch.labels[shots], guesses]))
+        means, present = class_means(members, classes, len(prototypes))
         kept = config.prototype_momentum * (step.number >= self.steps(WITHOUT_MOMENTUM)).to(means.dtype)
         step.state["prototypes"] = F.normalize(torch.where(present, mix(prototypes, means, kept), prototypes))

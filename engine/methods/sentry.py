@@ -18,9 +18,7 @@ from fastecb.engine.methods.parts.chosen import empty_table
 from fastecb.engine.methods.parts.classes import one_hot
 from fastecb.engine.methods.parts.passes import logits_of
 from fastecb.engine.methods.step import DrawnSet
-from fastecb.kernels import (
-    cross_entropy,
-)
+from fastecb.kernels import cross_entropy
 
 COMMITTEE = ("strong", "strong2", "strong3")
 EPSILON = 1e-12

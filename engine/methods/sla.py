@@ -17,13 +17,10 @@ from fastecb.engine.methods.cdac import CDAC
 from fastecb.engine.methods.parts.chosen import empty_table
 from fastecb.engine.methods.parts.classes import class_means, one_hot
 from fastecb.engine.methods.parts.mixing import mix
-from fastecb.engine.methods.parts.passes import hidden_of
+from fastecb.engine.methods.parts.passes import hidden_of, hidden_over
 from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.engine.models.heads import HIDDEN_WIDTH
-from fastecb.kernels import (
-    cross_entropy,
-    entropy,
-)
+from fastecb.kernels import cross_entropy, entropy
 
 
 class SLA(CDAC):
@@ -56,7 +53,7 @@ class SLA(CDAC):
 
     def refresh(self, pause: Pause) -> None:
         head, state, classes = pause.cnn_head, pause.state, pause.sizes.classes
-        hidden = pause.over("unlabeled", lambda views: hidden_of(pause, views)[0])
+        hidden = hidden_over(pause, "unlabeled")
         embedded, predicted = head.scale * head.embed(hidden), head.classify(hidden).argmax(1)
         centres, present = class_means(embedded, predicted, classes)
         # A class that no image is predicted to have keeps the images that it last had.
@@ -65,12 +62,8 @@ class SLA(CDAC):
             state["classes"] = predicted
 
     def adapt(self, step: Step, batch: Batch) -> None:
-        (cnn, head), config, source, shots = (
-            step.branches["cnn"],
-            self.config,
-            batch.source_rows,
-            batch.target_rows,
-        )
+        (cnn, head), config = step.branches["cnn"], self.config
+        source, shots = batch.source_rows, batch.target_rows
         (hidden,) = hidden_of(step, batch.labeled)
         logits, embedded = head.classify(hidden), head.scale * head.embed(hidden[source].detach())
         distances = (embedded[:, None] - step.state["centres"]).norm(dim=2)

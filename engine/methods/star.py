@@ -10,20 +10,16 @@ from any prototype. A prototype that has been drifting more than most counts as 
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastecb.engine.methods.base import Batch, Method, Pause, Sizes, Step, setting
 from fastecb.engine.methods.parts.chosen import drawing, empty_table, labels_with
-from fastecb.engine.methods.parts.passes import hidden_of
+from fastecb.engine.methods.parts.passes import hidden_of, hidden_over
 from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.engine.methods.step import DrawnSet
 from fastecb.engine.models.heads import HIDDEN_WIDTH
 from fastecb.engine.teaching.clusters import k_means
-from fastecb.kernels import (
-    cross_entropy,
-    functional,
-)
+from fastecb.kernels import cross_entropy, functional
 
 CLASS_BALANCE, DRIFT_MEMORY, EPSILON = 0.9999, 0.2, 1e-5
 
@@ -52,59 +48,53 @@ class STar(Method):
         return self.steps(self.config.ask_interval)
 
     def refresh(self, pause: Pause) -> None:
-        state, classes, prototypes = pause.state, pause.sizes.classes, pause.cnn_head.fc2.weight
         if not pause.number:
-            counts = pause.labels("source").bincount(minlength=classes).clamp_min(1)
-            state["class_weights"] = classes * F.normalize(
-                1 / (1 - CLASS_BALANCE ** counts.double()), 1, dim=0
-            )
-            state["snapshot"] = prototypes
+            counts = pause.labels("source").bincount(minlength=pause.sizes.classes).clamp_min(1)
+            weights = 1 / (1 - CLASS_BALANCE ** counts.double())
+            pause.state["class_weights"] = weights / weights.mean()
+            pause.state["snapshot"] = pause.cnn_head.fc2.weight
         elif pause.labels_left and len(pool := pause.askable()):
-            embedded = pause.over("unlabeled", lambda views: pause.cnn_head.embed(*hidden_of(pause, views)))[
-                pool
-            ]
-            cosines = k_means(embedded, 2 * classes)[0] @ embedded.T
-            # Both images of a cluster of two are as central, and rounding must not choose between them.
-            central = (cosines >= cosines.amax(1, keepdim=True) - 1e-6).int().argmax(1).unique()
-            distances, nearest = torch.cdist(embedded[central], prototypes).min(1)
-            scores = distances * (state["drift"] / state["drift"].mean()).nan_to_num(1).clamp_min(1)[nearest]
-            images = pool[
-                central[scores.argsort(descending=True, stable=True)[: min(classes, pause.labels_left)]]
-            ]
-            state["labels"][images] = pause.ask(images)
+            images = _worth_asking(pause, pool)[: min(pause.sizes.classes, pause.labels_left)]
+            pause.state["labels"][images] = pause.ask(images)
 
     def sampling(self, pause: Pause) -> dict[DrawnSet, Tensor]:
         has_label = pause.state["labels"] >= 0
-        return drawing(has_label) | (
-            {"unlabeled": ~has_label} if has_label.any() and not has_label.all() else {}
-        )
+        is_split = has_label.any() and not has_label.all()
+        return drawing(has_label) | ({"unlabeled": ~has_label} if is_split else {})
 
     def adapt(self, step: Step, batch: Batch) -> None:
         (cnn, head), config, state = step.branches["cnn"], self.config, step.state
-        labels = labels_with(state["labels"], batch)
+        logits, labels = head(cnn(batch.labeled)), labels_with(state["labels"], batch)
         losses = functional.cross_entropy(
-            head(cnn(batch.labeled)), labels, state["class_weights"], ignore_index=-1, reduction="none"
+            logits, labels, state["class_weights"], ignore_index=-1, reduction="none"
         )
-        step.update(
-            "supervised_cnn", (torch.expm1(-losses) ** 2 * losses).sum() / (labels >= 0).sum(), cnn, head
-        )
+        focal = (torch.expm1(-losses) ** 2 * losses).sum() / (labels >= 0).sum()
+        step.update("supervised_cnn", focal, cnn, head)
 
         weak, strong = hidden_of(step, *batch.views("weak", "strong"))
         p = head.classify(reverse_gradient(weak)).softmax(1)
         confidence, guesses = p.detach().max(1)
         share = step.gather((confidence > config.threshold).to(p.dtype)).mean()
-        loss = share * cross_entropy(head.classify(strong), guesses)
+        taught = share * cross_entropy(head.classify(strong), guesses)
+        certainty = (p * (p + EPSILON).log()).sum(1).mean()
         step.record("kept/confident", share)
-        step.update(
-            "unlabeled", loss + config.entropy_weight * (p * (p + EPSILON).log()).sum(1).mean(), cnn, head
-        )
+        step.update("unlabeled", taught + config.entropy_weight * certainty, cnn, head)
 
-        prototypes, is_due = (
-            head.fc2.weight.detach(),
-            (step.number + 1) % self.steps(config.drift_interval) == 0,
-        )
-        moved, drift = (prototypes - state["snapshot"]).norm(dim=1), state["drift"]
-        state["drift"] = torch.where(
-            is_due, torch.where(drift.any(), moved.lerp(drift, DRIFT_MEMORY), moved), drift
-        )
+        prototypes, drift = head.fc2.weight.detach(), state["drift"]
+        is_due = (step.number + 1) % self.steps(config.drift_interval) == 0
+        moved = (prototypes - state["snapshot"]).norm(dim=1)
+        smoothed = torch.where(drift.any(), moved.lerp(drift, DRIFT_MEMORY), moved)
+        state["drift"] = torch.where(is_due, smoothed, drift)
         state["snapshot"] = torch.where(is_due, prototypes, state["snapshot"])
+
+
+def _worth_asking(pause: Pause, pool: Tensor) -> Tensor:
+    """The central image of each of the pool's clusters, the most worth asking about first."""
+    head, drift = pause.cnn_head, pause.state["drift"]
+    embedded = head.embed(hidden_over(pause, "unlabeled"))[pool]
+    cosines = k_means(embedded, 2 * pause.sizes.classes)[0] @ embedded.T
+    # Both images of a cluster of two are as central, and rounding must not choose between them.
+    central = (cosines >= cosines.amax(1, keepdim=True) - 1e-6).int().argmax(1).unique()
+    distances, nearest = torch.cdist(embedded[central], head.fc2.weight).min(1)
+    scores = distances * (drift / drift.mean()).nan_to_num(1).clamp_min(1)[nearest]
+    return pool[central[scores.argsort(descending=True, stable=True)]]

@@ -88,11 +88,8 @@ def plan_sweep(grid: Grid) -> Sweep:
     keys: dict[str, list[str]] = {}
     for config, own_keys in grid.configs():
         name = folder_name(config, own_keys)
-        name = (
-            _present_name(Path(config.output).expanduser(), name, config, axes)
-            if own_keys == list(axes)
-            else name
-        )
+        if own_keys == list(axes):  # format 1 had no variants
+            name = _present_name(Path(config.output).expanduser(), name, config, axes)
         keys[name] = own_keys
         if points.setdefault(name, config) != config:
             raise InputError(f"Two different runs of the sweep would both be named {name}. Rename a domain.")
@@ -112,8 +109,8 @@ def plan_sweep(grid: Grid) -> Sweep:
     warmups: dict[str, Job] = {}
     for name, members in sharing.items():
         configs = [points[member] for member in members]
-        is_spared = configs[0].model.vit is not None and not any(map(needs_vit, configs))
-        if is_spared := is_spared and not (output / name).exists():
+        has_idle_vit = configs[0].model.vit is not None and not any(map(needs_vit, configs))
+        if is_spared := has_idle_vit and not (output / name).exists():
             name += ",without-vit"
         folder = RunFolder(output / name)
         if len(members) > 1 or folder.checkpoints.paths():

@@ -131,13 +131,13 @@ class Learner:
 
     def delivered(self, deployed: str) -> Branch:
         """The branch of that name, or several as one."""
-        first, *others = branches = [self.branches[name] for name in members(deployed)]
-        if not others:
-            return first
+        branches = [self.branches[name] for name in members(deployed)]
+
+        def encode(views: torch.Tensor) -> torch.Tensor:
+            return torch.cat([encoder(views) for encoder, _ in branches], 1)
+
         heads = Heads(head for _, head in branches)
-        return Branch(
-            cast(Any, lambda views: torch.cat([e(views) for e, _ in branches], 1)), cast(Any, heads)
-        )
+        return Branch(cast(Encoder, encode), cast(Head, heads)) if len(branches) > 1 else branches[0]
 
     def views(self, phase: Phase) -> tuple[str, ...]:
         return self._adapt_views if phase == "adapt" else ("labeled",)

@@ -77,10 +77,8 @@ def made_up_batch(learner: Learner, phase: Phase) -> Batch:
     rows = config.schedule.batch_size // learner.world.size
     if is_pooled := phase == "warmup" and learner.lesson is not None:
         rows *= BATCHES_PER_STEP
-    has_shots, chosen = (
-        bool(sizes.labeled_target) and not is_pooled,
-        phase == "adapt" and learner.method.draws_chosen,
-    )
+    has_shots = bool(sizes.labeled_target) and not is_pooled
+    chosen = phase == "adapt" and learner.method.draws_chosen
     labeled = rows * (1 + has_shots + chosen)
     view_format = ViewFormat(config.data.image_size, device, learner.dtype)
     views = {

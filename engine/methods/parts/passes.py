@@ -2,7 +2,7 @@
 
 import torch
 
-from fastecb.engine.methods.step import Networks
+from fastecb.engine.methods.step import Networks, Pause, SetName
 
 
 def hidden_of(networks: Networks, *views: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -17,3 +17,8 @@ def logits_of(networks: Networks, *views: torch.Tensor) -> tuple[torch.Tensor, .
 def steps_done(networks: Networks) -> torch.Tensor:
     """As a float of the run's precision, which dividing an integer would not give."""
     return networks.number.to(networks.progress.dtype)
+
+
+def hidden_over(pause: Pause, images: SetName) -> torch.Tensor:
+    """`hidden_of` every image of a set."""
+    return pause.over(images, lambda views: hidden_of(pause, views)[0])
