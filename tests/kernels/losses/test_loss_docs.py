@@ -11,7 +11,7 @@ from tests.kernels.losses.loss_checks import assert_same, quiet_interpreter
 
 PAGE = (Path(__file__).parents[3] / "docs" / "losses.md").read_text()
 IMPORTS, *EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-TITLES = re.findall(r"^### (.*)", PAGE.partition("## Replacing")[2], re.MULTILINE)
+TITLES = re.findall(r"^### (.*)", PAGE.partition("## Replacing")[2].partition("\n## ")[0], re.MULTILINE)
 
 
 def run(lines, device):
