@@ -19,6 +19,7 @@ STATS = tl.constexpr(_STATS)
 _PARTIAL_SUM = tl.constexpr(_STATS - 1)  # row i of this column holds program i's share of the loss
 
 _LARGEST_TILE = 4096
+_CHUNK = tl.constexpr(_LARGEST_TILE)  # the columns of a row that takes several chunks
 _LONE_TILE = 2048  # up to here one program is quicker than several that must meet
 _ENOUGH_PROGRAMS = 512
 
@@ -78,6 +79,8 @@ def load_tile(
     tile = tl.load(starts[:, None] + column.to(tl.int64)[None, :] * stride, inside, PADDING)
     if tile.dtype != tl.float64:
         tile = tile.to(tl.float32)
+    if COLUMNS == _CHUNK:
+        tile += 0.0  # Triton crashes on a loop that reduces a bare load (its pull request 11682).
     return tile
 
 

@@ -1,6 +1,7 @@
 """The launcher: its memory of binaries, its errors, and the names of what it launches."""
 
 import importlib
+import inspect
 import json
 import pkgutil
 import runpy
@@ -110,7 +111,9 @@ def test_the_host_time_benchmark_runs():
     output = subprocess.check_output(
         [sys.executable, "-c", program], cwd=toy.REPOSITORY, env=toy.environment()
     )
-    assert set(json.loads(output)["saved_share"]) == set(kernels.__all__) - {"PseudoLabels"}
+    assert set(json.loads(output)["saved_share"]) == {
+        name for name in kernels.__all__ if inspect.isfunction(getattr(kernels, name))
+    }
 
 
 def test_plain_references_nests_holds_on_other_threads_and_ends_with_an_error(kernel_device):

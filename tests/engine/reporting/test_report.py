@@ -164,10 +164,10 @@ def test_a_real_runs_page_is_whole_and_names_stay_text(toy_config, toy_images, t
     rendered = MarkdownIt("commonmark").enable("table").render((out / "table.md").read_text())
     assert "=&lt;b&gt;a|*b*&amp;x_$ → street</th>" in rendered
     assert r"=\ensuremath{<}b\ensuremath{>}a|*b*\&x\_\$" in (out / "table.tex").read_text()
-    header, selected, oracle = csv.reader((out / "table.csv").read_text().splitlines())
+    header, *rows = csv.reader((out / "table.csv").read_text().splitlines())
     assert header[3].startswith("'=")
-    assert [float(row[3]) for row in (selected, oracle)] == [
-        round(result[k]["cnn"], 3) for k in ("selected", "oracle")
+    assert [(row[2], float(row[3])) for row in rows] == [
+        (kind, round(result[kind]["cnn"], 3)) for kind in ("warmup", "selected", "oracle")
     ]
     (found,) = collect_runs([RunFolder(config.output).path])[0]
     steps, tested = series(found)["oracle_test/cnn"]

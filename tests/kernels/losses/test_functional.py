@@ -67,6 +67,12 @@ def test_other_ranks_and_several_programs_and_chunks(shape, reduction, kernel_de
     check(logits, labels_for(logits, rng), ignore_index=1, label_smoothing=0.1, reduction=reduction)
 
 
+def test_probabilities_in_several_chunks(kernel_device):
+    rng = random.Random(0)
+    logits, given = (drawn_logits((2, 4100), rng, kernel_device, torch.float64) for _ in range(2))
+    check(logits.requires_grad_(), given.softmax(1))
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_every_row_ignored(reduction, smoothing, kernel_device):

@@ -136,6 +136,19 @@ def test_a_map_of_several_programs(kernel_device):
     assert_same(fused, plain)
 
 
+@pytest.mark.parametrize("kind", ["soft", "mse", "kl"])
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_rows_of_several_chunks(kind, probabilities, kernel_device):
+    rng = random.Random(0)
+    student, teacher = (drawn_logits((2, 4100), rng, kernel_device, torch.float64) for _ in range(2))
+    inputs = [student.requires_grad_(), teacher.softmax(1) if probabilities else teacher]
+    if kind == "soft":
+        paths = on_every_path("pseudo_label_loss", [*inputs, 0.0], soft=True, probabilities=probabilities)
+    else:
+        paths = on_every_path("consistency_loss", inputs, kind=kind, probabilities=probabilities)
+    assert_same(paths[0], paths[-1])
+
+
 @pytest.mark.parametrize("loss", ["cross_entropy", "pseudo_label_loss", "head_pseudo_label_loss", "entropy"])
 @pytest.mark.parametrize("fault", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("rows", [0, 9])
