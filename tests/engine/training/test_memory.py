@@ -42,7 +42,7 @@ def rehearsed(cnn, shots):
     config = replace(config, schedule=replace(config.schedule, adapt_steps=1))
     images = {"source": 2427, "labeled_target": 65 * shots, "unlabeled": 4365}
     learner, warnings = Learner(config, workload.modules(), GPU, images), []
-    splits = SimpleNamespace(validation=[], test=[])
+    splits = SimpleNamespace(validation=range(195), test=[])
     return learner, rehearse(learner, splits, Progress("", phase="adapt"), warnings.append), warnings
 
 
