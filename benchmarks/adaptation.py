@@ -2,7 +2,7 @@
 
 FOLDER holds office31/ and pacs/. The same command again goes on where it stopped, and prints what is done.
 The parts with a budget need an idle machine. Each run is denied a fifth of its target, which is scored apart.
-Each finished row is a JSON file in --work. With results/adaptation/*.json there, only the rest is run.
+Each finished row is a JSON file in --work. Copy those to another machine, and only the rest is run there.
 """
 
 import argparse
