@@ -5,7 +5,7 @@
 
 `p` and `p'` are an unlabelled image's weak and strong predictions. `ABC` is the binary cross-entropy of
 `p'_i . p_j` against whether `p_i` predicts image j's label, over all pairs with a confident `p_i`, less those
-that share a class and yet are unlike. The paper leaves points open: docs/methods.md has our reading.
+that share a class and yet are unlike. docs/baselines.md has our reading of the open points.
 """
 
 from dataclasses import dataclass
