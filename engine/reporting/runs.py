@@ -158,7 +158,8 @@ def _settings(
 ) -> Settings:
     """`versions` gathers the states in which each task's data was found, as files can change between runs."""
     data, state = config.data, _data_state(config, result)
-    seen = versions[data.root, data.lists, data.shots, data.sources, data.target, result["tested_on"]]
+    task = data.root, data.lists, data.shots, data.active, data.sources, data.target
+    seen = versions[*task, result["tested_on"]]
     if state not in seen:
         seen.append(state)
     settings = shaping(config) | {

@@ -45,6 +45,13 @@ def test_seeds_that_drew_other_shots_are_averaged_unless_the_images_changed(made
     ]
 
 
+def test_an_active_runs_other_split_is_no_new_version_of_the_data(made_up, tmp_path):
+    for name, active in (("mme", False), ("star", True)):
+        sizes = {"fingerprint": name, "digests": {"domains": "same"}}
+        made_up(70, {"method.name": name, "data.active": active, "sizes": sizes})
+    assert [row[0] for row in text_tables(tmp_path)[0][1:3]] == ["mme", "star, active=True"]
+
+
 def test_several_sources_and_tables_name_a_task(made_up, tmp_path):
     made_up(70, {"data.source": ["a", "b.csv"], "data.target": "sheets/c.csv"})
     assert text_tables(tmp_path)[0][0] == ["Method", "a+b.csv → sheets/c.csv"]
