@@ -114,18 +114,22 @@ def ninety_minutes(data: Path, work: Path) -> Tables:
 
 
 def ways(data: Path, work: Path) -> Tables:
-    return [
-        [_timed(data, work, *task, MINUTES, way) for task in COMPARED_TASKS for way in (*SHARES, "adapt")]
-    ]
+    rows = []
+    for task in COMPARED_TASKS:
+        own = _timed(data, work, *task, MINUTES)
+        # A plan with no ECB step is the head start alone, and another run of it would only show the noise.
+        same = {"head start alone": own} if own["steps"].endswith("+ 0") else {}
+        rows += [(same.get(way) or _timed(data, work, *task, MINUTES, way)) | {"way": way} for way in SHARES]
+        rows.append(own)
+    return [rows]
 
 
 def teacher_alone(data: Path, work: Path) -> Tables:
     def compute() -> Tables:
         domains = teacher.domains(data, "webcam", "amazon")
-        return [
-            part(*domains)
-            for part in (teacher.uneven_targets, teacher.suggested_labels, teacher.unknown_classes)
-        ]
+        parts = (teacher.uneven_targets, teacher.suggested_labels, teacher.unknown_classes)
+        photos = teacher.domains(data, "sketch", "photo")[1]
+        return [*(part(*domains) for part in parts), teacher.foreign_photos(*domains, photos)]
 
     return _remembered(work / "teacher.json", compute)
 

@@ -98,6 +98,15 @@ def suggested_labels(source: Labeled, target: Labeled) -> Rows:
     return rows
 
 
+def foreign_photos(source: Labeled, target: Labeled, foreign: Labeled) -> Rows:
+    """With one of `foreign` for every eight of the target's own."""
+    drawn = torch.randperm(len(foreign.labels), generator=torch.Generator().manual_seed(0))
+    added = _rows(foreign, drawn[: len(target.labels) // 8])
+    task, _ = _task(source, Labeled(*map(torch.cat, zip(target, added, strict=True))))
+    own, others = label_target(task).is_far.double().split([len(target.labels), len(added.labels)])
+    return [{"foreign left out, %": 100 * float(others.mean()), "own left out, %": 100 * float(own.mean())}]
+
+
 def unknown_classes(source: Labeled, target: Labeled) -> Rows:
     known = int(source.labels.max()) + 1 - UNKNOWN_CLASSES
     task, truth = _task(_rows(source, source.labels < known), target)

@@ -10,7 +10,7 @@ from fastecb.data_pipeline.datasets.listing import NO_LABEL
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import centre_offset, resize_side
-from fastecb.data_pipeline.samplers import Shuffled, Weighted
+from fastecb.data_pipeline.samplers import Rationed, Shuffled, Weighted
 from fastecb.data_pipeline.views import ALL_VIEWS, PAPER_VIEWS, Augmentation, is_labeled, is_plain, is_strong
 from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
@@ -68,7 +68,8 @@ class Planner:
     """`batch_size` is global: each rank takes an equal share of the source, target and unlabelled rows.
 
     Everything is drawn for the whole batch and then shared out, so no row depends on the number of ranks.
-    A set named in `weights` is drawn by them, with replacement. `draws` counts a row's random numbers.
+    A set named in `weights` is drawn by them: with replacement or, if `rationed`, in even passes.
+    `draws` counts a row's random numbers.
     With `chosen`, adaptation's labelled rows end with a second draw from the unlabelled images.
     """
 
@@ -85,6 +86,7 @@ class Planner:
         weights: Mapping[str, np.ndarray] = {},
         draws: int = 0,
         chosen: bool = False,
+        rationed: bool = False,
     ) -> None:
         if batch_size % world_size:
             raise ValueError(f"{world_size} ranks cannot share a batch of {batch_size}")
@@ -113,7 +115,7 @@ class Planner:
                 raise InputError(f"There is no set {name!r} to weight: choose from {', '.join(streams)}.")
             count = len(self._sets[streams[name]])
             if count or np.size(values):
-                self._samplers[streams[name]] = Weighted(name, values, count)
+                self._samplers[streams[name]] = (Rationed if rationed else Weighted)(name, values, count)
 
     def draws_chosen(self, phase: str) -> bool:
         return self._chosen and phase == "adapt"

@@ -44,8 +44,19 @@ class Weighted:
         if not weights.any():
             raise InputError(f"The weights of {name} are all zero, so no image can be drawn.")
         totals = np.cumsum(weights / weights.max())
-        self._bounds = totals / totals[-1]
+        self._bounds, self._drawable = totals / totals[-1], int(np.count_nonzero(weights))
 
     def rows(self, seed: Seed, step: int, batch_size: int) -> np.ndarray:
         points = np.random.default_rng((*seed, step)).random(batch_size)
         return self._bounds.searchsorted(points, side="right")
+
+
+class Rationed(Weighted):
+    """In shuffled passes, each of which draws an image as often as its weight asks, to within one."""
+
+    def rows(self, seed: Seed, step: int, batch_size: int) -> np.ndarray:
+        batches = -(-self._drawable // batch_size)
+        epoch, length = step // batches, batches * batch_size
+        offset = np.random.default_rng((*seed, epoch, 1)).random()
+        points = (Shuffled(length).rows(seed, step, batch_size) + offset) / length
+        return self._bounds.searchsorted(points.clip(max=np.nextafter(1, 0)), side="right")

@@ -167,6 +167,13 @@ class OptimizerConfig:
         1e-4, "warmup", "Under `paper`, step `t` of a phase uses `base * (1 + lr_gamma * t) ** -lr_power`", 0
     )
     lr_power: float = key(0.75, "warmup", "See `lr_gamma`", 0)
+    ramp: float = key(
+        0.0,
+        "warmup",
+        "Under `cosine`, the share of each phase in which the rates first rise from zero",
+        0,
+        0.5,
+    )
     backend: Literal["fused", "apex"] = key(
         "fused", None, "Our one-launch update, or NVIDIA apex's `FusedSGD`"
     )

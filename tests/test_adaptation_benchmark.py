@@ -18,6 +18,7 @@ def test_the_ways_are_run_once_and_tabulated(toy_images, tmp_path, monkeypatch, 
     monkeypatch.setattr(planning, "BATCH_SIZES", {"cpu": 2})
     monkeypatch.setattr(budget, "rungs", lambda *_: [budget.Rung(tiny["model.vit"], 32)] * 3)
     monkeypatch.setattr(budget, "FEWEST_STEPS", 2)
+    monkeypatch.setattr(budget, "OVERHEAD", 1.25)
     monkeypatch.setattr(adaptation.timing, "measure", lambda config: budget.Costs(1e-4, 1e-4, 0.01))
     monkeypatch.setattr(adaptation, "COMPARED_TASKS", [("webcam", "amazon", 1)])
     monkeypatch.setattr(adaptation, "MINUTES", 0.02)

@@ -7,8 +7,8 @@ from fastecb.engine.methods.head_start import BATCHES_PER_STEP
 from fastecb.engine.training.choice import SAMPLE
 
 SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
-# Arithmetic per image, over the small one's.
-TEACHER_COSTS = {SMALL: 1.0, BASE: 3.8}
+# Time per image on a CPU, over the small one's.
+TEACHER_COSTS = {SMALL: 1.0, BASE: 3.5}
 PATCH, SMALLEST = 14, 56
 
 
@@ -24,13 +24,13 @@ LADDER = (
     Rung(SMALL, SMALLEST),
     Rung(SMALL, 84, 200),
     USUAL,
-    Rung(BASE, 112, 400),
-    Rung(BASE, 168, 800),
-    Rung(BASE, 224, 1200),
+    Rung(BASE, 112, 150),
+    Rung(BASE, 168, 500),
+    Rung(BASE, 224, 800),
 )
-MOST_FOR_READING = 0.4
+MOST_FOR_READING = 0.6
 # What the timing leaves out: decoding, updates, checkpoints and starting up.
-OVERHEAD = 1.25
+OVERHEAD = 1.12
 # A head start gains little after this many passes over the target, and needs some steps whatever its size.
 PASSES, ENOUGH_STEPS, FEWEST_STEPS = 10, 400, 20
 SUPERVISED_SHARE = 0.15

@@ -28,6 +28,7 @@ RECIPE = {
     "model.cnn_kwargs": {"num_classes": 0},
     "optimizer.rule": "adamw",
     "optimizer.schedule": "cosine",
+    "optimizer.ramp": 0.15,
     "optimizer.weight_decay": 0.05,
     "optimizer.cnn_lr": 4e-4,
     "optimizer.head_lr": 4e-3,

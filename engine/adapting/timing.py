@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fastecb.engine.models.precision import DTYPES, autocast, resolve_precision
 from fastecb.engine.training.distributed import choose_device
 
 ROWS = {"cpu": 12, "cuda": 64}
-REPEATS = 2
+REPEATS = 5
 
 
 class Costs(NamedTuple):
@@ -47,7 +48,7 @@ def measure(config: Config) -> Costs:
             finish(total)
             float(images[0, 0, 0, 0])  # waits for the device
             times.append(time.perf_counter() - start)
-        return sum(times[1:]) / REPEATS / len(images)
+        return median(times[1:]) / len(images)
 
     cnn = ready("cnn")
     learns = per_image(cnn, torch.Tensor.backward)

@@ -12,7 +12,14 @@ def rate_factor(config: Config, phase: Phase, step: int) -> float:
         case "paper":
             decay = (1 + optimizer.lr_gamma * step) ** -optimizer.lr_power
         case "cosine":
-            decay = (1 + math.cos(math.pi * step / max(1, config.steps(phase)))) / 2
+            decay = _cosine(step, config.steps(phase), optimizer.ramp)
         case "constant":
             decay = 1.0
     return decay * (optimizer.adapt_lr_scale if phase == "adapt" else 1)
+
+
+def _cosine(step: int, steps: int, ramp: float) -> float:
+    rising = int(ramp * steps)
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    return (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2

@@ -12,10 +12,11 @@ from fastecb.engine.teaching.neighbours import Graph
 from fastecb.engine.teaching.probe import Labeled
 from fastecb.engine.teaching.variants import VARIANTS, Guess, Task
 
-# An image is far if it is less familiar than a third of the target would be, were their classes unknown.
-FAR_QUANTILE = 2 / 3
+# An image is far if it is as unfamiliar as this lowest share of the target would be, were their classes
+# unknown. A higher limit catches more of a neighbouring class, but loses many hard images of the known ones.
+FAR_QUANTILE = 0.1
 # Where classes lie well apart those scores hardly vary, so the limit is this far on to a typical image's.
-FAR_MARGIN = 0.2
+FAR_MARGIN = 0.25
 # A teacher that hardly tells the classes apart would otherwise find half of any target far.
 MOST_FAR = 0.25
 
@@ -66,8 +67,8 @@ def label_target(task: Task, variant: str = "auto") -> Labeling:
 
 
 def _least_to_teach(familiar: Tensor, if_unknown: Tensor) -> Tensor:
-    above_unknown = if_unknown.median().lerp(familiar.median(), FAR_MARGIN)
-    return _quantile(if_unknown, FAR_QUANTILE).maximum(above_unknown).minimum(_quantile(familiar, MOST_FAR))
+    limit = _quantile(if_unknown, FAR_QUANTILE).lerp(familiar.median(), FAR_MARGIN)
+    return limit.minimum(_quantile(familiar, MOST_FAR))
 
 
 def _quantile(values: Tensor, share: float) -> Tensor:

@@ -29,11 +29,12 @@ def make_planner(
     weights: Mapping[str, np.ndarray] | None = None,
     draws: int = 0,
     chosen: bool = False,
+    rationed: bool = False,
 ) -> Planner:
     return Planner(
         splits, config.seed, config.schedule.batch_size, config.data.image_size, world.rank, world.size,
         augmentation=Augmentation(**asdict(config.augmentation)), weights=weights or {}, draws=draws,
-        chosen=chosen,
+        chosen=chosen, rationed=rationed,
     )  # fmt: skip
 
 

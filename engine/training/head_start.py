@@ -131,7 +131,8 @@ class HeadStart:
         as_one = replace(splits, source=pooled(splits), labeled_target=splits.source.take(np.arange(0)))
         rows = {"schedule.batch_size": BATCHES_PER_STEP * config.schedule.batch_size}
         weights = self._weights(taught=step >= config.schedule.warmup_steps)
-        return make_planner(with_values(config, rows), as_one, self._learner.world, {"source": weights})
+        world = self._learner.world
+        return make_planner(with_values(config, rows), as_one, world, {"source": weights}, rationed=True)
 
     def _weights(self, *, taught: bool) -> np.ndarray:
         source, shots = len(self._splits.source), len(self._splits.labeled_target)

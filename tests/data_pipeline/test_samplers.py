@@ -4,7 +4,7 @@ import pytest
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import Planner
-from fastecb.data_pipeline.samplers import Weighted
+from fastecb.data_pipeline.samplers import Rationed, Weighted
 
 
 @pytest.mark.parametrize("scale", [1, 1e307, 1e-310])
@@ -12,6 +12,19 @@ def test_images_are_drawn_in_proportion_to_their_weights(scale):
     weights = np.array([0, 5, 0, 0, 10, 15, 10, 0])
     counts = np.bincount(Weighted("source", weights * scale, 8).rows((1,), 0, 40_000), minlength=8)
     np.testing.assert_allclose(counts, weights * 1000, rtol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_rationed_pass_draws_every_image_its_share_to_within_one(seed):
+    random = np.random.default_rng(seed)
+    weights, batch = random.integers(0, 4, 50) * random.random(50), int(random.integers(2, 70))
+    sampler, steps = Rationed("source", weights, 50), -(-np.count_nonzero(weights) // batch)
+    draws = np.reshape([sampler.rows((seed,), step, batch) for step in range(400 * steps)], (400, -1))
+    counts = np.array([np.bincount(one, minlength=50) for one in draws])
+    shares = steps * batch * weights / weights.sum()
+    assert (abs(counts - shares) < 1).all() and not counts[:, weights == 0].any()
+    np.testing.assert_allclose(counts.mean(0), shares, atol=0.12)
+    assert (np.diff(draws) < 0).any(1).all()  # shuffled
 
 
 def test_a_weighted_set_depends_on_the_seed_phase_and_step_and_leaves_the_others_alone(splits):

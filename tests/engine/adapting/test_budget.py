@@ -15,7 +15,7 @@ def plan(minutes, ladder=PHOTOS, work=WORK):
 
 def test_more_time_never_gives_a_lesser_teacher():
     places = [PHOTOS.index(plan(minutes).rung) for minutes in (0.01, 1, 4, 10, 15, 45, 90, 600)]
-    assert places == sorted(places) and (places[0], places[3], places[-1]) == (0, 2, len(PHOTOS) - 1)
+    assert places == sorted(places) and (places[0], places[3], places[-1]) == (0, 3, len(PHOTOS) - 1)
 
 
 @pytest.mark.parametrize(("minutes", "images"), list(itertools.product((8, 15, 90), (100, 2700))))

@@ -17,9 +17,9 @@ from fastecb.kernels.network.rates import Rates
 from tests.runs import Listener, assert_same_weights, final_state
 
 
-def factors(schedule, phase, steps):
+def factors(schedule, phase, steps, ramp=0.0):
     config = Config(
-        optimizer=OptimizerConfig(schedule=schedule, adapt_lr_scale=0.5),
+        optimizer=OptimizerConfig(schedule=schedule, adapt_lr_scale=0.5, ramp=ramp),
         schedule=ScheduleConfig(warmup_steps=10, adapt_steps=6),
     )
     return [rate_factor(config, phase, step) for step in steps]
@@ -39,6 +39,12 @@ def test_cosine_is_torchs_over_each_phase(phase, steps, start):
         assert factor == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12)
         optimizer.step()
         scheduler.step()
+
+
+def test_a_ramp_rises_to_the_base_rate_and_the_cosine_takes_the_rest():
+    assert factors("cosine", "adapt", range(6), 0.5) == pytest.approx(
+        [1 / 8, 2 / 8, 3 / 8, 1 / 2, 3 / 8, 1 / 8]
+    )
 
 
 def scaled(module, **settings):

@@ -102,11 +102,16 @@ def test_a_gpu_labels_as_a_cpu_does():
     torch.testing.assert_close(found[:3], expected[:3], check_device=False, rtol=0, atol=1e-6)
 
 
-def test_images_of_no_class_are_left_out():
-    target = blobs([20] * (CLASSES + 3), 1)
+def test_hard_images_of_known_classes_are_taught():
+    assert label_target(task_for(blobs([40] * CLASSES, 1, noise=0.45))).is_far.double().mean() < 0.02
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_images_of_no_class_are_left_out(seed):
+    target = blobs([20] * (CLASSES + 3), seed)
     found, is_unknown = label_target(task_for(target)), target.labels >= CLASSES
     assert roc_auc_score(is_unknown, found.strangeness) > 0.99
-    assert found.is_far[is_unknown].double().mean() > 0.3 and not found.is_far[~is_unknown].any()
+    assert found.is_far[is_unknown].double().mean() > 0.8 and not found.is_far[~is_unknown].any()
 
 
 @pytest.mark.parametrize("features", [AXES[:1], AXES[:2], AXES[:1].expand(30, -1)])
