@@ -79,13 +79,16 @@ def _timed(
 
     def compute() -> Row:
         task = lay_out(data, work, source, target, shots)
-        own_cache = {"data.cache_dir": str(folder.path / "cache")}  # so that every run pays for its features
+        settings = {
+            "data.cache_dir": str(folder.path / "cache"),  # so that every run pays for its features
+            "augmentation.flip": target != "handwritten",  # as the manual advises for digits
+        }
         if way == "adapt":
-            run = fastecb.adapt(task.source, task.target, own_cache, out=folder.path, minutes=minutes)
+            run = fastecb.adapt(task.source, task.target, settings, out=folder.path, minutes=minutes)
         else:
             if not folder.has_work():
                 _plan_with_share(task, folder, minutes, SHARES[way])
-            run = fastecb.train(folder.config_file, own_cache)
+            run = fastecb.train(folder.config_file, settings)
         schedule = folder.config().schedule
         return {
             "task": f"{source} to {target}, {shots} shots",

@@ -12,8 +12,9 @@ from fastecb.engine.models.building import build_encoder, feature_width
 from fastecb.engine.models.precision import DTYPES, autocast, resolve_precision
 from fastecb.engine.training.distributed import choose_device
 
-ROWS = {"cpu": 12, "cuda": 64}
-REPEATS = 5
+# About as many as a step's pass has: fewer would overstate the cost of each.
+ROWS = {"cpu": 32, "cuda": 64}
+REPEATS = 3
 
 
 class Costs(NamedTuple):
