@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,8 @@ from fastecb.engine.training.distributed import choose_device
 
 # About as many as a step's pass has: fewer would overstate the cost of each.
 ROWS = {"cpu": 32, "cuda": 64}
-REPEATS = 3
+# The first are slow while memory is claimed, so the quickest counts.
+REPEATS = 5
 
 
 class Costs(NamedTuple):
@@ -42,14 +42,14 @@ def measure(config: Config) -> Costs:
 
     def per_image(encoder: torch.nn.Module, finish: Callable[[torch.Tensor], object]) -> float:
         times = []
-        for _ in range(1 + REPEATS):
+        for _ in range(REPEATS):
             start = time.perf_counter()
             with autocast(device, dtype):
                 total = encoder(images).sum()
             finish(total)
             float(images[0, 0, 0, 0])  # waits for the device
             times.append(time.perf_counter() - start)
-        return median(times[1:]) / len(images)
+        return min(times) / len(images)
 
     cnn = ready("cnn")
     learns = per_image(cnn, torch.Tensor.backward)
