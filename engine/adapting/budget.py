@@ -30,7 +30,7 @@ LADDER = (
 )
 MOST_FOR_READING = 0.6
 # What the timing leaves out: decoding, updates, checkpoints and starting up.
-OVERHEAD = 1.12
+OVERHEAD = 1.2
 # A head start gains little after this many passes over the target, and needs some steps whatever its size.
 PASSES, ENOUGH_STEPS, FEWEST_STEPS = 10, 400, 20
 SUPERVISED_SHARE = 0.15
