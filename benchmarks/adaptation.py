@@ -17,7 +17,7 @@ from tabulate import tabulate
 import fastecb
 from benchmarks import adaptation_criteria as criteria
 from benchmarks import adaptation_teacher as teacher
-from benchmarks.adaptation_tasks import Task, accuracy, lay_out
+from benchmarks.adaptation_tasks import Task, accuracy, lay_out, unknown_auroc
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.engine.adapting import budget, timing
 from fastecb.engine.adapting.planning import plan_run
@@ -127,6 +127,20 @@ def ways(data: Path, work: Path) -> Tables:
     return [rows]
 
 
+def none_of_these(data: Path, work: Path) -> Tables:
+    def compute() -> Row:
+        task = lay_out(data, work, "webcam", "amazon", 0, unknown=teacher.UNKNOWN_CLASSES)
+        folder = work / "none-of-these"
+        settings = {"data.cache_dir": str(folder / "cache")}
+        run = fastecb.adapt(task.source, task.target, settings, out=folder, minutes=MINUTES)
+        return {
+            "AUROC on the unlabelled, %": unknown_auroc(run, task.unlabeled),
+            "AUROC on those kept out, %": unknown_auroc(run, task.kept_out),
+        }
+
+    return [[_remembered(work / "none-of-these.json", compute)]]
+
+
 def teacher_alone(data: Path, work: Path) -> Tables:
     def compute() -> Tables:
         domains = teacher.domains(data, "webcam", "amazon")
@@ -165,6 +179,7 @@ PARTS = {
     "development": development,
     "ten-minutes": ten_minutes,
     "ways": ways,
+    "none-of-these": none_of_these,
     "demo": demo,
     "ninety-minutes": ninety_minutes,
 }

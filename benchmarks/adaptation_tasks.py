@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.metrics import roc_auc_score
 
 import fastecb
 from fastecb.data_pipeline.atomic import creating_folder
@@ -42,14 +43,18 @@ def _shuffled(folder: Path) -> list[Path]:
     return [paths[row] for row in np.random.default_rng(0).permutation(len(paths))]
 
 
-def lay_out(data: Path, work: Path, source: str, target: str, shots: int, most: int | None = None) -> Task:
-    """As links under `work`. With `most`, each domain is cut to that many images."""
-    folder = work.absolute() / "tasks" / f"{source}-to-{target}-{shots}-shots{f'-{most}' if most else ''}"
+def lay_out(
+    data: Path, work: Path, source: str, target: str, shots: int, most: int | None = None, unknown: int = 0
+) -> Task:
+    """As links under `work`. Each domain is cut to `most` images, and `unknown` classes have no labels."""
+    cuts = (f"-{most}" if most else "") + (f"-{unknown}-unknown" if unknown else "")
+    folder = work.absolute() / "tasks" / f"{source}-to-{target}-{shots}-shots{cuts}"
     images = _shuffled(domain_folder(data, target))
     kept_out, rest = images[: len(images) // KEPT_OUT], images[len(images) // KEPT_OUT :][:most]
-    classes = sorted({path.parent.name for path in images})
+    classes = sorted({path.parent.name for path in images})[: -unknown or None]
     labeled = {path for name in classes for path in [p for p in rest if p.parent.name == name][:shots]}
-    links = {f"source/{p.parent.name}/{p.name}": p for p in _shuffled(domain_folder(data, source))[:most]}
+    known = [path for path in _shuffled(domain_folder(data, source)) if path.parent.name in classes]
+    links = {f"source/{path.parent.name}/{path.name}": path for path in known[:most]}
     unlabeled = {}
     for number, path in enumerate(rest):
         name = f"target/{path.parent.name if path in labeled else 'unlabeled'}/{number:06d}{path.suffix}"
@@ -70,3 +75,10 @@ def accuracy(run: fastecb.Run, truth: dict[Path, str]) -> float:
     return 100 * float(
         np.mean([found[1] == name for found, name in zip(predictions, truth.values(), strict=True)])
     )
+
+
+def unknown_auroc(run: fastecb.Run, truth: dict[Path, str]) -> float:
+    """How well `predict` tells the images whose class the model lacks."""
+    model = fastecb.load(run)
+    scores = [found.none_of_these for found in model.predict(list(truth), none_of_these=True)]
+    return 100 * float(roc_auc_score([name not in model.classes for name in truth.values()], scores))

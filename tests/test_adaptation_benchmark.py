@@ -4,13 +4,14 @@ import shutil
 
 import pytest
 
+import fastecb
 from benchmarks import adaptation
 from fastecb.engine.adapting import budget, planning
 from tests import toy
 
 
-@pytest.mark.slow
-def test_the_ways_are_run_once_and_tabulated(toy_images, tmp_path, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def toy_office(toy_images, tmp_path, monkeypatch):
     for domain, name in (("studio", "webcam"), ("street", "amazon")):
         shutil.copytree(toy_images / domain, tmp_path / "office31" / name)
     tiny = {name: value for name, value in toy.SETTINGS.items() if name.startswith(("model.", "runtime."))}
@@ -22,6 +23,10 @@ def test_the_ways_are_run_once_and_tabulated(toy_images, tmp_path, monkeypatch, 
     monkeypatch.setattr(adaptation.timing, "measure", lambda config: budget.Costs(1e-4, 1e-4, 0.01))
     monkeypatch.setattr(adaptation, "COMPARED_TASKS", [("webcam", "amazon", 1)])
     monkeypatch.setattr(adaptation, "MINUTES", 0.02)
+
+
+@pytest.mark.slow
+def test_the_ways_are_run_once_and_tabulated(tmp_path, monkeypatch, capsys):
     command = ["ways", "--data", str(tmp_path), "--work", str(tmp_path / "work")]
     adaptation.main(command)
     table = capsys.readouterr().out
@@ -30,3 +35,18 @@ def test_the_ways_are_run_once_and_tabulated(toy_images, tmp_path, monkeypatch, 
     monkeypatch.delattr(adaptation, "lay_out")
     adaptation.main(command)
     assert capsys.readouterr().out == table
+
+
+@pytest.mark.slow
+def test_none_of_these_is_scored_on_a_class_that_the_run_never_had(tmp_path, monkeypatch):
+    monkeypatch.setattr(adaptation.teacher, "UNKNOWN_CLASSES", 1)
+    [[row]] = adaptation.none_of_these(tmp_path, tmp_path / "work")
+    *known, unknown = sorted(path.name for path in (tmp_path / "office31" / "webcam").iterdir())
+    model = fastecb.load(tmp_path / "work" / "none-of-these")
+    assert list(model.classes) == known
+    truth = adaptation.lay_out(tmp_path, tmp_path / "work", "webcam", "amazon", 0, unknown=1).unlabeled
+    scores = {True: [], False: []}
+    for found, name in zip(model.predict(list(truth), none_of_these=True), truth.values(), strict=True):
+        scores[name == unknown].append(found.none_of_these)
+    pairs = [(a > b) + (a == b) / 2 for a in scores[True] for b in scores[False]]
+    assert row["AUROC on the unlabelled, %"] == pytest.approx(100 * sum(pairs) / len(pairs))
