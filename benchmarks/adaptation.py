@@ -131,7 +131,7 @@ def none_of_these(data: Path, work: Path) -> Tables:
     def compute() -> Row:
         task = lay_out(data, work, "webcam", "amazon", 0, unknown=teacher.UNKNOWN_CLASSES)
         folder = work / "none-of-these"
-        settings = {"data.cache_dir": str(folder / "cache")}
+        settings = {"data.cache_dir": str(folder / "cache"), "runtime.precision": "fp32"}
         run = fastecb.adapt(task.source, task.target, settings, out=folder, minutes=MINUTES)
         return {
             "AUROC on the unlabelled, %": unknown_auroc(run, task.unlabeled),
