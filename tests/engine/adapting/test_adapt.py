@@ -56,7 +56,8 @@ def filled_in(sheet, count=None):
 
 def test_the_plan_is_printed_stored_and_kept(folders, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = ["adapt", *folders, "--minutes", "0.001", *typed(TINY)]
+    monkeypatch.setattr(timing, "measure", lambda config: timing.Costs(1, 1, 1))  # so the fewest steps
+    command = ["adapt", *folders, "--minutes", "1", *typed(TINY)]
     done = fastecb(capsys, *command)
     assert done.status == 0 and "3 supervised steps, 17 of head start and no adaptation" in done.err
     assert "Without labels" in done.out and "runs/studio-to-my photos/model.safetensors" in done.out
