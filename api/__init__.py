@@ -48,11 +48,11 @@ def train(
     Override by dotted name, as in `{"data.shots": 1}`, or by keyword, as in `data={"shots": 1}`.
     A torch or Hugging Face data set may stand in `data.source` or `data.target`.
     """
-    from fastecb.engine.config_loading import find_config, flatten, load_config, read_settings
+    from fastecb.engine.config.loading import find_config, flatten, load_config, read_settings
     from fastecb.engine.monitoring.console import console_observer
     from fastecb.engine.monitoring.observers import Observer, Observers
+    from fastecb.engine.runs.task import store_datasets
     from fastecb.engine.training import run
-    from fastecb.engine.training.task import store_datasets
 
     given = dict([*flatten(overrides or {}), *flatten(settings)])
     base = config if isinstance(config, Mapping) else read_settings(find_config(config))
@@ -80,7 +80,7 @@ def adapt(
     `minutes` is 15 by default. Settings are overridden as in `train`.
     """
     from fastecb.engine.adapting.planning import plan_run
-    from fastecb.engine.config_loading import flatten
+    from fastecb.engine.config.loading import flatten
     from fastecb.engine.monitoring.console import console_observer
     from fastecb.engine.monitoring.observers import Observer, Observers
     from fastecb.engine.training import run

@@ -21,7 +21,7 @@ from benchmarks.adaptation_tasks import Task, accuracy, lay_out, unknown_auroc
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.engine.adapting import budget, timing
 from fastecb.engine.adapting.planning import plan_run
-from fastecb.engine.config import with_values
+from fastecb.engine.config.schema import with_values
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 

@@ -14,10 +14,10 @@ import fastecb
 from benchmarks.adaptation_tasks import Task, lay_out
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.engine.adapting.planning import RECIPE
+from fastecb.engine.evaluation.selection import CRITERIA, WITHOUT_LABELS
+from fastecb.engine.evaluation.selection.criterion import Candidate, Criterion
 from fastecb.engine.monitoring.wording import NO_CHANGE
-from fastecb.engine.teaching.clusters import entropy
-from fastecb.engine.training.selection import CRITERIA, WITHOUT_LABELS
-from fastecb.engine.training.selection.criterion import Candidate, Criterion
+from fastecb.engine.teacher.clusters import entropy
 
 # Fewer than a criterion's sample, so a candidate's rows are all the unlabelled images.
 IMAGES = 400

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from benchmarks.adaptation_tasks import domain_folder
 from fastecb.engine.adapting.planning import RECIPE
-from fastecb.engine.config_loading import build_config
+from fastecb.engine.config.loading import build_config
+from fastecb.engine.distributed.world import World, choose_device
+from fastecb.engine.execution.feeding import open_task_backend
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.models.building import build_modules, load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.teaching.labeling import label_target
-from fastecb.engine.teaching.probe import Labeled
-from fastecb.engine.teaching.suggestions import worth_labeling
-from fastecb.engine.teaching.variants import VARIANTS, Task
-from fastecb.engine.training.distributed import World, choose_device
-from fastecb.engine.training.feeding import open_task_backend
+from fastecb.engine.runs.task import load_task
+from fastecb.engine.teacher.labeling import label_target
+from fastecb.engine.teacher.probe import Labeled
+from fastecb.engine.teacher.suggestions import worth_labeling
+from fastecb.engine.teacher.variants import VARIANTS, Task
 from fastecb.engine.training.head_start import read_features
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.task import load_task
 
 IMAGE_SIZE, FIRST_CLASSES, TAIL, UNKNOWN_CLASSES = 112, 8, 33, 10
 LABELS_PER_CLASS, SEEDS = (1, 3), 5

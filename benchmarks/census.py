@@ -3,9 +3,9 @@
 import torch
 
 from fastecb.engine.bench.workload import Workload
-from fastecb.engine.config import Phase
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.stepper import release_memory
+from fastecb.engine.config.schema import Phase
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.stepper import release_memory
 
 STEPS: dict[str, tuple[Workload, Phase]] = {
     "SSDA adaptation with ResNet-34": (Workload(), "adapt"),

@@ -21,8 +21,8 @@ import torch
 from benchmarks import gpu_parts
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.workers import usable_cores
+from fastecb.engine.distributed.world import World, choose_device
 from fastecb.engine.runs.environment import hardware, versions
-from fastecb.engine.training.distributed import World, choose_device
 
 RESULTS = Path(__file__).parent / "results"
 # These time nothing, so they share the GPU while the baseline compiles.

@@ -18,9 +18,9 @@ from benchmarks.precision import compare
 from benchmarks.workload import Workload
 from fastecb.data_pipeline.workers import usable_cores
 from fastecb.engine.bench import ladder
-from fastecb.engine.config import PHASES, Phase
+from fastecb.engine.config.schema import PHASES, Phase
+from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.training.distributed import World, join_world
 from fastecb.engine.training.run import train
 
 Result = dict[str, Any]

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.workload import Workload
 from fastecb.engine.bench import ladder
-from fastecb.engine.config import Phase
-from fastecb.engine.training.distributed import World
+from fastecb.engine.config.schema import Phase
+from fastecb.engine.distributed.world import World
 
 TIMES_AUTOCAST = 2
 ONE_ROUNDING = 2**-8  # of bf16: autocast's error can be near zero by luck

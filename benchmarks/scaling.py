@@ -16,7 +16,7 @@ from benchmarks.workload import Workload
 from fastecb.data_pipeline.workers import usable_cores
 from fastecb.engine.bench.counting import step_collectives, step_flops
 from fastecb.engine.bench.ladder import milliseconds
-from fastecb.engine.training.distributed import World, join_world
+from fastecb.engine.distributed.world import World, join_world
 
 MODES = ("global", "per_rank")
 GPUS_PER_NODE = 8

@@ -20,14 +20,14 @@ from benchmarks.feeding_images import write_images
 from benchmarks.workload import refuse_fallback
 from fastecb.data_pipeline.batch import Batch
 from fastecb.data_pipeline.images.reading import MEAN, STD, evaluation_view, resize_side
-from fastecb.engine.config import Config, with_values
+from fastecb.engine.config.schema import Config, with_values
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.stepper import Stepper
 from fastecb.engine.inference import export
 from fastecb.engine.inference.deployed import DeployedModel, write_model
 from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.models.building import build_modules
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.stepper import Stepper
 
 SIDE, IMAGES, CLASSES, PHOTO_SIDE = 112, 32, 8, 300
 CPU = World(torch.device("cpu"))

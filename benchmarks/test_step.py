@@ -6,8 +6,8 @@ import torch
 from benchmarks.workload import Workload
 from fastecb.engine.bench import ladder
 from fastecb.engine.bench.counting import step_collectives
-from fastecb.engine.config import PHASES
-from fastecb.engine.training.distributed import World, choose_device
+from fastecb.engine.config.schema import PHASES
+from fastecb.engine.distributed.world import World, choose_device
 
 ON_GPU = torch.cuda.is_available()
 

@@ -53,7 +53,7 @@ def adapt(
 ) -> None:
     """Make a model for the target within a time budget, with no config. The same command again resumes."""
     from fastecb.engine.adapting.planning import plan_run
-    from fastecb.engine.config_loading import parse_overrides
+    from fastecb.engine.config.loading import parse_overrides
     from fastecb.engine.training import run
 
     given = parse_overrides(overrides or []) | ({"output": str(out)} if out else {})
@@ -91,7 +91,7 @@ def train(
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # DeepSpeed's launcher adds it
 ) -> None:
     """Warm up and adapt. The same command again resumes."""
-    from fastecb.engine.config_loading import load_config, parse_overrides
+    from fastecb.engine.config.loading import load_config, parse_overrides
 
     settings = load_config(config, parse_overrides(overrides or []))
 
@@ -108,7 +108,7 @@ def train(
 @app.command("eval")
 def evaluate(run: Run, overrides: Overrides = None) -> None:
     """Score a run's model on its test set, or on another: data.root=... data.target=..."""
-    from fastecb.engine.config_loading import override_stored, parse_overrides
+    from fastecb.engine.config.loading import override_stored, parse_overrides
     from fastecb.engine.inference.rescoring import evaluate_run
     from fastecb.engine.runs.folder import RunFolder
 
@@ -136,10 +136,10 @@ def preview(
     import torch
 
     from fastecb.data_pipeline.preview import write_contact_sheet
-    from fastecb.engine.config_loading import load_config, parse_overrides
-    from fastecb.engine.training.distributed import World, choose_device
-    from fastecb.engine.training.feeding import make_planner, open_task_backend
-    from fastecb.engine.training.task import list_task
+    from fastecb.engine.config.loading import load_config, parse_overrides
+    from fastecb.engine.distributed.world import World, choose_device
+    from fastecb.engine.execution.feeding import make_planner, open_task_backend
+    from fastecb.engine.runs.task import list_task
 
     settings = load_config(config, parse_overrides(overrides or []))
     splits, world = list_task(settings), World(choose_device(settings.runtime.device))
@@ -153,7 +153,7 @@ def preview(
 @app.command()
 def check(config: ConfigName, overrides: Overrides = None) -> None:
     """Count a task's images by class and domain, and read every one, without training."""
-    from fastecb.engine.config_loading import load_config, parse_overrides
+    from fastecb.engine.config.loading import load_config, parse_overrides
     from fastecb.engine.reporting.check import print_check
 
     settings = load_config(config, parse_overrides(overrides or []))
@@ -180,7 +180,7 @@ def sweep(
     ] = None,
 ) -> None:
     """Train a grid of runs, one to a GPU, sharing warm-ups. The same command again resumes."""
-    from fastecb.engine.config_loading import parse_overrides
+    from fastecb.engine.config.loading import parse_overrides
     from fastecb.engine.sweep.grid import load_grid, parse_axes
     from fastecb.engine.sweep.launchers import Cluster, Launcher, ThisMachine, find_slots
     from fastecb.engine.sweep.plan import plan_sweep

@@ -89,7 +89,7 @@ def toy_images(tmp_path_factory):
 
 def unvalidated_config(*layers):
     """What `build_config` gives for valid settings by dotted name, where there is no pydantic."""
-    from fastecb.engine.config import Config, with_values
+    from fastecb.engine.config.schema import Config, with_values
     from fastecb.engine.methods import registry
 
     values = {}
@@ -107,7 +107,7 @@ def unvalidated_config(*layers):
 def toy_config(toy_images, tmp_path):
     """Makes the toy run's config from overrides by dotted name; its output is `tmp_path / output`."""
     if find_spec("pydantic"):
-        from fastecb.engine.config_loading import build_config
+        from fastecb.engine.config.loading import build_config
     else:  # as `make gpu-check` allows
         build_config = unvalidated_config
 

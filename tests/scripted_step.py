@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from fastecb.data_pipeline.batch import Batch
+from fastecb.engine.execution.declarations import State
 from fastecb.engine.methods.registry import choose, create_method
 from fastecb.engine.methods.step import Branch, Sizes
-from fastecb.engine.training.declarations import State
 
 ADAPT_STEPS = 50_000
 

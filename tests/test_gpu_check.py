@@ -13,8 +13,8 @@ from benchmarks.gpu_check import CHECKS, TIMED
 from benchmarks.skip_uninstalled import REQUIRED
 from benchmarks.workload import Workload
 from fastecb.engine.bench import ladder
-from fastecb.engine.training.distributed import World, choose_device
-from fastecb.engine.training.learner import Learner
+from fastecb.engine.distributed.world import World, choose_device
+from fastecb.engine.execution.learner import Learner
 from tests import bare_environment, toy
 from tests.conftest import unvalidated_config
 
@@ -77,7 +77,7 @@ def test_only_the_want_of_an_undocumented_package_skips_a_test(tmp_path):
     "overrides", [{}, {"method.name": "mme", "model.cnn_kwargs.num_classes": 5, "output": toy.REPOSITORY}]
 )
 def test_the_toy_config_is_the_same_without_pydantic(overrides):
-    from fastecb.engine.config_loading import build_config
+    from fastecb.engine.config.loading import build_config
 
     layers = toy.SETTINGS, {"data.root": "images"}, overrides
     assert unvalidated_config(*layers) == build_config(*layers)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastecb.engine.bench.authors import LiteralTrainer
-from fastecb.engine.training.distributed import World
+from fastecb.engine.distributed.world import World
 from fastecb.kernels.launch import record_launches
 from tests.traces import FOLDER, TRACES, Trace
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from benchmarks.workload import refuse_fallback
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import Config, RuntimeConfig
+from fastecb.engine.config.schema import Config, RuntimeConfig
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.stepper import Stepper
 from fastecb.engine.methods.registry import choose
 from fastecb.engine.models.heads import Head
 from fastecb.engine.runs.storage import within
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.stepper import Stepper
 
 FOLDER = Path(os.environ.get("FASTECB_TRACES", Path(__file__).parent / "trace_files"))
 TRACES = sorted(FOLDER.glob("*.safetensors"))

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from fastecb.engine.adapting.timing import Costs
+from fastecb.engine.evaluation.selector import SAMPLE
 from fastecb.engine.methods.head_start import BATCHES_PER_STEP
-from fastecb.engine.training.choice import SAMPLE
 
 SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
 # Time per image on a CPU, over the small one's.

@@ -12,13 +12,13 @@ from fastecb.data_pipeline.datasets.locating import STORED
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.adapting import budget, timing
 from fastecb.engine.adapting.sheets import collect_labels, store_labels
-from fastecb.engine.config import Config, walk, with_values
-from fastecb.engine.config_loading import build_config, flatten
+from fastecb.engine.config.loading import build_config, flatten
+from fastecb.engine.config.schema import Config, walk, with_values
+from fastecb.engine.distributed.world import choose_device
+from fastecb.engine.evaluation.selection import criterion_for
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training.distributed import choose_device
-from fastecb.engine.training.selection import criterion_for
-from fastecb.engine.training.task import load_task, store_datasets, with_absolute_paths
+from fastecb.engine.runs.task import load_task, store_datasets, with_absolute_paths
 
 MINUTES, MOST_MINUTES = 15.0, 525_600
 RECIPE = {

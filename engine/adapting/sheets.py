@@ -9,18 +9,18 @@ from fastecb.data_pipeline.atomic import replacing
 from fastecb.data_pipeline.datasets.sheet import read_sheet
 from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, with_values
+from fastecb.engine.config.schema import Config, with_values
+from fastecb.engine.distributed.world import World, choose_device
+from fastecb.engine.evaluation.scoring import read_all
+from fastecb.engine.execution.feeding import open_task_backend
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.reporting.text_formats import as_csv
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.own_split import load_own_task
 from fastecb.engine.runs.storage import read_tensors
-from fastecb.engine.teaching.suggestions import worth_labeling
-from fastecb.engine.training.distributed import World, choose_device
-from fastecb.engine.training.evaluation import read_all
-from fastecb.engine.training.feeding import open_task_backend
-from fastecb.engine.training.own_split import load_own_task
-from fastecb.engine.training.task import list_task
+from fastecb.engine.runs.task import list_task
+from fastecb.engine.teacher.suggestions import worth_labeling
 
 SUGGESTED, LABELS = "to-label.csv", "labels.csv"
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from fastecb.engine.config import Config
+from fastecb.engine.config.schema import Config
+from fastecb.engine.distributed.world import choose_device
 from fastecb.engine.models.building import build_encoder, feature_width
 from fastecb.engine.models.precision import DTYPES, autocast, resolve_precision
-from fastecb.engine.training.distributed import choose_device
 
 # About as many as a step's pass has: fewer would overstate the cost of each.
 ROWS = {"cpu": 32, "cuda": 64}

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import Config, Phase
+from fastecb.engine.config.schema import Config, Phase
 from fastecb.engine.methods.ecb import ECB
 
 

@@ -8,10 +8,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastecb.engine.bench.workload import Workload
-from fastecb.engine.config import Phase
+from fastecb.engine.config.schema import Phase
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.models.building import build_modules
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
 
 META = torch.device("meta")
 

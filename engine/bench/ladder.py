@@ -17,10 +17,10 @@ from torch.profiler import ProfilerActivity, profile
 from fastecb.engine.bench.authors import LiteralTrainer
 from fastecb.engine.bench.counting import step_flops
 from fastecb.engine.bench.workload import Workload, refuse_fallback
-from fastecb.engine.config import PHASES, OptimizerConfig, Phase
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.stepper import Stepper
+from fastecb.engine.config.schema import PHASES, OptimizerConfig, Phase
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.stepper import Stepper
 
 Step = Callable[[], object]
 

@@ -8,8 +8,8 @@ from tabulate import tabulate
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.bench import ladder
 from fastecb.engine.bench.workload import Workload
+from fastecb.engine.distributed.world import World, choose_device
 from fastecb.engine.runs.environment import hardware, versions
-from fastecb.engine.training.distributed import World, choose_device
 
 NETS = {"resnet34": "ResNet-34", "resnet50": "ResNet-50"}
 _PHASES = {"warmup": "Warm-up", "adapt": "Adaptation"}

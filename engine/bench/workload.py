@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import Config, DataConfig, ModelConfig, Phase, RuntimeConfig, ScheduleConfig
+from fastecb.engine.config.schema import Config, DataConfig, ModelConfig, Phase, RuntimeConfig, ScheduleConfig
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.stepper import Stepper
 from fastecb.engine.models.building import build_modules
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.stepper import Stepper
 
 TOY_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 12}
 TOY_CNN = {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 16], "num_classes": 12}

@@ -11,7 +11,7 @@ from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
-from fastecb.engine.config import Config, ModelConfig
+from fastecb.engine.config.schema import Config, ModelConfig
 from fastecb.engine.inference.novelty import as_references
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.models.ensemble import Encoders, Heads

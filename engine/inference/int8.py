@@ -15,7 +15,7 @@ from fastecb.engine.inference.predict import centre_crops
 from fastecb.engine.inference.sources import OnNote, find
 from fastecb.engine.inference.unfinished import record_of
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training.task import locator_of
+from fastecb.engine.runs.task import locator_of
 
 MOST_CALIBRATING, MOST_JUDGING, FEWEST_IMAGES = 128, 512, 20
 BATCH_SIZE = 8

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from fastecb.data_pipeline.errors import InputError, exhausted_memory
 from fastecb.data_pipeline.images.reading import evaluation_view
 from fastecb.data_pipeline.workers import prefetch, usable_cores
+from fastecb.engine.distributed.world import choose_device
 from fastecb.engine.inference.deployed import CropClassifier, DeployedModel
 from fastecb.engine.inference.novelty import distance_to_nearest
 from fastecb.engine.inference.sources import Found, OneImage, OnError, OnNote, Sources, find, log_note
 from fastecb.engine.inference.unfinished import best_so_far, is_unfinished
 from fastecb.engine.models.forward.frozen import frozen_forward
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training.distributed import choose_device
 
 BATCH_SIZE = 64
 # A CPU is fastest on batches whose maps stay in its cache, so long as each thread has work.

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config
+from fastecb.engine.config.schema import Config
+from fastecb.engine.distributed.world import World, choose_device
+from fastecb.engine.evaluation.scoring import judge
+from fastecb.engine.execution.feeding import open_task_backend
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.scored_images import scored_images
 from fastecb.engine.models.encoder import Encoder
 from fastecb.engine.models.precision import DTYPES, resolve_precision
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training.distributed import World, choose_device
-from fastecb.engine.training.evaluation import judge
-from fastecb.engine.training.feeding import open_task_backend
 from fastecb.kernels.launch import accumulator
 
 

@@ -13,12 +13,12 @@ from fastecb.data_pipeline.datasets.sources import read_domain
 from fastecb.data_pipeline.datasets.splits import Splits, splits_of
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.survey import check_images
-from fastecb.engine.config import Config, DataConfig
+from fastecb.engine.config.schema import Config, DataConfig
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.own_split import recover_record
 from fastecb.engine.runs.split_record import SplitRecord
-from fastecb.engine.training.own_split import recover_record
-from fastecb.engine.training.task import as_path, locator_of, with_absolute_paths
+from fastecb.engine.runs.task import as_path, locator_of, with_absolute_paths
 
 # Naming one of these asks for the data as it is now, and not for the run's own split.
 _OTHER_DATA = ("target", "lists", "label_column", "image_column")

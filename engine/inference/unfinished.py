@@ -7,8 +7,8 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.inference.deployed import DeployedModel, describe_model
 from fastecb.engine.models.ensemble import as_deployed, members
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.own_split import recover_record
 from fastecb.engine.runs.split_record import SplitRecord
-from fastecb.engine.training.own_split import recover_record
 
 
 def is_unfinished(folder: RunFolder) -> bool:

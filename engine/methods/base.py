@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
-from fastecb.engine.config import MethodConfig, setting
+from fastecb.engine.config.schema import MethodConfig, setting
 from fastecb.engine.methods.step import DrawnSet, Pause, Sizes, Step
 
 __all__ = ["Batch", "Copy", "Method", "NoSettings", "Pause", "Sizes", "Step", "setting"]

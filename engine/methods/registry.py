@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, MethodChoice
+from fastecb.engine.config.schema import Config, MethodChoice
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.base import Method
 

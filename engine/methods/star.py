@@ -18,7 +18,7 @@ from fastecb.engine.methods.parts.passes import hidden_of, hidden_over
 from fastecb.engine.methods.parts.reversal import reverse_gradient
 from fastecb.engine.methods.step import DrawnSet
 from fastecb.engine.models.heads import HIDDEN_WIDTH
-from fastecb.engine.teaching.clusters import k_means
+from fastecb.engine.teacher.clusters import k_means
 from fastecb.kernels import cross_entropy, functional
 
 CLASS_BALANCE, DRIFT_MEMORY, EPSILON = 0.9999, 0.2, 1e-5

@@ -17,7 +17,7 @@ from timm.models.resnet import Bottleneck, ResNet
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import ModelConfig
+from fastecb.engine.config.schema import ModelConfig
 
 # The part of timm's description of a set of weights that shapes the network.
 _DEFAULTS = ("num_classes", "input_size", "fixed_input_size")

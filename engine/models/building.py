@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import ModelConfig
+from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.padding import pad_features_to

@@ -14,7 +14,7 @@ from timm.models import vision_transformer
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import ModelConfig
+from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.runs.storage import Tensors, read_tensors, within
 

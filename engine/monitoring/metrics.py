@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastecb.engine.training.distributed import World
+from fastecb.engine.distributed.world import World
 
 
 @dataclass

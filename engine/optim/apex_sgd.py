@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
+from fastecb.engine.distributed.world import World
 from fastecb.engine.optim.flat import FlatUpdater
 from fastecb.engine.optim.rules import Nesterov
-from fastecb.engine.training.distributed import World
 
 
 def fused_sgd_class() -> Any:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.training.distributed import World
+from fastecb.engine.distributed.world import World
 
 
 class _Delegate(torch.optim.Optimizer):

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
+from fastecb.engine.distributed.world import World, is_capturing
 from fastecb.engine.optim.base import Tensors, unhook_with
 from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.optim.rules import make_rule
-from fastecb.engine.training.distributed import World, is_capturing
 from fastecb.kernels.launch import accumulator, uses_kernels
 from fastecb.kernels.network.gradients import ALIGNMENT, MOST_SCATTERED, Scattered, block_table
 from fastecb.kernels.network.rates import Rates

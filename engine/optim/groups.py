@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
 
 
 def rate_scales(module: nn.Module, config: OptimizerConfig) -> dict[str, float]:

@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
+from fastecb.engine.distributed.world import World
 from fastecb.engine.optim.apex_sgd import ApexUpdater
 from fastecb.engine.optim.base import Updater, unhook
 from fastecb.engine.optim.flat import FlatUpdater
 from fastecb.engine.optim.zero import ReplicatedUpdater, ShardedUpdater
-from fastecb.engine.training.distributed import World
 
 
 def make_updater(

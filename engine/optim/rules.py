@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
 from fastecb.engine.runs.storage import Tensors, within
 from fastecb.kernels.network.adamw import adamw_step, new_counts
 from fastecb.kernels.network.gradients import Gradients

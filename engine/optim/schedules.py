@@ -2,7 +2,7 @@
 
 import math
 
-from fastecb.engine.config import Config, Phase
+from fastecb.engine.config.schema import Config, Phase
 
 
 def rate_factor(config: Config, phase: Phase, step: int) -> float:

@@ -6,13 +6,13 @@ The weights stay at full precision, and autocast casts them.
 import torch
 from torch import nn
 
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
+from fastecb.engine.distributed.world import World
 from fastecb.engine.optim import flat
 from fastecb.engine.optim.base import Tensors, unhook_with
 from fastecb.engine.optim.deepspeed_engine import forget_gradients, make_engine
 from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.optim.rules import make_rule
-from fastecb.engine.training.distributed import World
 from fastecb.kernels.launch import accumulator
 from fastecb.kernels.network.rates import Rates
 

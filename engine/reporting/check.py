@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Table
 
 from fastecb.data_pipeline.datasets.splits import Splits
-from fastecb.engine.config import Config
+from fastecb.engine.config.schema import Config
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.training.task import load_task
+from fastecb.engine.runs.task import load_task
 
 
 def print_check(config: Config, console: Console, observer: Observer) -> None:

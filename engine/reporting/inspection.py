@@ -18,7 +18,7 @@ from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.models.ensemble import as_deployed
 from fastecb.engine.reporting.runs import FinishedRun
 from fastecb.engine.runs.checkpoints import Checkpoint
-from fastecb.engine.training.own_split import load_own_task
+from fastecb.engine.runs.own_split import load_own_task
 
 BEFORE, AFTER = "After warm-up", "Selected"
 EMBEDDED_IMAGES = 500

@@ -3,8 +3,8 @@
 import csv
 from typing import NamedTuple
 
-from fastecb.engine.config import Config, MethodChoice, ModelConfig, shaping
-from fastecb.engine.config_loading import PRESETS
+from fastecb.engine.config.loading import PRESETS
+from fastecb.engine.config.schema import Config, MethodChoice, ModelConfig, shaping
 from fastecb.engine.reporting.runs import FinishedRun
 
 MEAN = "mean"

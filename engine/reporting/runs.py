@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, shaping
+from fastecb.engine.config.schema import Config, shaping
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.sweep.names import WARMUP_NAME
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import PHASES, Phase
+from fastecb.engine.config.schema import PHASES, Phase
 from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, within, write_tensors
 
 KEPT = 2

@@ -10,8 +10,8 @@ import filelock
 
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import PHASES, Config, differences, from_dict
-from fastecb.engine.config_yaml import as_yaml, read_yaml
+from fastecb.engine.config.schema import PHASES, Config, differences, from_dict
+from fastecb.engine.config.yaml_text import as_yaml, read_yaml
 from fastecb.engine.runs.checkpoints import Checkpoints
 from fastecb.engine.runs.migrations import FORMAT, upgraded
 from fastecb.engine.runs.storage import DamagedFile

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config
-from fastecb.engine.config_loading import (
+from fastecb.engine.config.loading import (
     PRESETS,
     build_config,
     find_config,
@@ -19,7 +18,8 @@ from fastecb.engine.config_loading import (
     parse_overrides,
     read_settings,
 )
-from fastecb.engine.config_yaml import read_yaml
+from fastecb.engine.config.schema import Config
+from fastecb.engine.config.yaml_text import read_yaml
 from fastecb.engine.sweep.names import is_foreign
 
 SWEEPS = PRESETS / "sweeps"

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pydantic
 
-from fastecb.engine.config import Config, MethodConfig, walk
+from fastecb.engine.config.schema import Config, MethodConfig, walk
 
 WARMUP_NAME = "warmup"
 LONGEST_NAME = 200

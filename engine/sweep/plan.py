@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, inheriting, shaping, with_values
-from fastecb.engine.config_loading import SETTINGS
-from fastecb.engine.config_yaml import read_yaml
+from fastecb.engine.config.loading import SETTINGS
+from fastecb.engine.config.schema import Config, inheriting, shaping, with_values
+from fastecb.engine.config.yaml_text import read_yaml
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.registry import choose, needs_vit
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.own_split import began_in_format_1, stored_identity
 from fastecb.engine.runs.storage import DamagedFile
+from fastecb.engine.runs.task import load_task, with_absolute_paths
 from fastecb.engine.sweep.grid import MOST_RUNS, TASK_KEYS, Grid
 from fastecb.engine.sweep.names import WARMUP_NAME, folder_name, format_1_names, is_foreign, task_name
-from fastecb.engine.training.own_split import began_in_format_1, stored_identity
 from fastecb.engine.training.start import finished_result
-from fastecb.engine.training.task import load_task, with_absolute_paths
 
 LOG_NAME = "log.txt"
 # A run is free to change these while its images and labels stay the same, but in a grid they choose others.

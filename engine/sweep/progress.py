@@ -5,7 +5,7 @@ from contextlib import suppress
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.monitoring.console import PHASE_NAMES
 from fastecb.engine.sweep.plan import Job
-from fastecb.engine.training.rehearsal import in_words
+from fastecb.engine.training.dry_run import in_words
 
 
 def so_far(job: Job) -> str:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from fastecb.data_pipeline.atomic import write_text
-from fastecb.engine.config_yaml import as_yaml
+from fastecb.engine.config.yaml_text import as_yaml
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.sweep.launchers import Launcher, Process, Slot

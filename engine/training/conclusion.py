@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fastecb.data_pipeline.datasets.splits import ImageSet
-from fastecb.engine.config import PHASES
+from fastecb.engine.config.schema import PHASES
+from fastecb.engine.evaluation.scoring import Scores, judge, scored_branches
+from fastecb.engine.evaluation.verdict import verdict
+from fastecb.engine.execution.declarations import ASKED, is_of_base_module
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.environment import hardware, versions
+from fastecb.engine.runs.own_split import domains_digest
 from fastecb.engine.runs.storage import DamagedFile, Tensors
-from fastecb.engine.training.declarations import ASKED, is_of_base_module
-from fastecb.engine.training.evaluation import Scores, judge, scored_branches
-from fastecb.engine.training.own_split import domains_digest
-from fastecb.engine.training.verdict import verdict
 
 if TYPE_CHECKING:
     from fastecb.engine.training.loop import Loop

@@ -13,21 +13,21 @@ from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.plan import SETS, Planner
-from fastecb.engine.config import with_values
+from fastecb.engine.config.schema import with_values
+from fastecb.engine.evaluation.scoring import read_all
+from fastecb.engine.execution.feeding import make_planner
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.head_start import BATCHES_PER_STEP
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Progress
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, within, write_tensors
-from fastecb.engine.teaching.features import FeatureCache
-from fastecb.engine.teaching.labeling import label_target
-from fastecb.engine.teaching.probe import Labeled
-from fastecb.engine.teaching.variants import Task
-from fastecb.engine.training.evaluation import read_all
-from fastecb.engine.training.feeding import make_planner
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.task import as_path
+from fastecb.engine.runs.task import as_path
+from fastecb.engine.teacher.features import FeatureCache
+from fastecb.engine.teacher.labeling import label_target
+from fastecb.engine.teacher.probe import Labeled
+from fastecb.engine.teacher.variants import Task
 
 # Images per rank between writes to the cache, which is the most that a kill loses.
 READ_AT_ONCE = 512

@@ -10,23 +10,23 @@ from fastecb.data_pipeline.backends import Backend, Feed
 from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import Planner
-from fastecb.engine.config import Phase
+from fastecb.engine.config.schema import Phase
+from fastecb.engine.distributed.world import RankLost
+from fastecb.engine.evaluation.scoring import Scores, score, scored_branches
+from fastecb.engine.evaluation.selector import Choice
+from fastecb.engine.execution.feeding import learners_planner
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.periodic_hook import asked_digests, is_pause_due, take_pause
+from fastecb.engine.execution.step_check import checked_stepper
+from fastecb.engine.execution.stepper import release_memory
 from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.metrics import Window
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from fastecb.engine.runs.storage import Tensors
-from fastecb.engine.training.choice import Choice
 from fastecb.engine.training.conclusion import snapshot
-from fastecb.engine.training.distributed import RankLost
-from fastecb.engine.training.evaluation import Scores, score, scored_branches
-from fastecb.engine.training.feeding import learners_planner
 from fastecb.engine.training.head_start import HeadStart
 from fastecb.engine.training.interrupts import Interrupted, deferred_signals
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.pause import asked_digests, is_pause_due, take_pause
-from fastecb.engine.training.step_check import checked_stepper
-from fastecb.engine.training.stepper import release_memory
 
 
 class Diverged(InputError):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fastecb.data_pipeline.datasets.splits import ImageSet
-from fastecb.engine.training.evaluation import read_all
+from fastecb.engine.evaluation.scoring import read_all
 
 if TYPE_CHECKING:
     from fastecb.engine.training.loop import Loop

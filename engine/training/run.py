@@ -8,27 +8,27 @@ import torch
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import SETS
-from fastecb.engine.config import Config, inheriting
+from fastecb.engine.config.schema import Config, inheriting
+from fastecb.engine.distributed.world import World, join_world
+from fastecb.engine.execution.declarations import is_of_base_module
+from fastecb.engine.execution.feeding import open_task_backend
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.tuning import tune
 from fastecb.engine.inference.deployed import write_model
 from fastecb.engine.methods.registry import needs_vit
 from fastecb.engine.models.building import build_modules
 from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.own_split import record_split
 from fastecb.engine.runs.storage import stored_checksum
+from fastecb.engine.runs.task import with_absolute_paths
 from fastecb.engine.training.conclusion import conclude
-from fastecb.engine.training.declarations import is_of_base_module
-from fastecb.engine.training.distributed import World, join_world
-from fastecb.engine.training.feeding import open_task_backend
+from fastecb.engine.training.dry_run import in_words, rehearse, rehearse_pause
 from fastecb.engine.training.head_start import HeadStart
-from fastecb.engine.training.learner import Learner
 from fastecb.engine.training.loop import Loop
-from fastecb.engine.training.own_split import record_split
 from fastecb.engine.training.references import references
-from fastecb.engine.training.rehearsal import in_words, rehearse, rehearse_pause
 from fastecb.engine.training.start import finished_result, open_task, starting_point
-from fastecb.engine.training.task import with_absolute_paths
-from fastecb.engine.training.tuning import tune
 
 END_OF_WARMUP = (1, 0)
 

@@ -10,21 +10,21 @@ import torch
 from fastecb.data_pipeline.atomic import discard_leftovers
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, Phase, differences, shaping, with_values
+from fastecb.engine.config.schema import Config, Phase, differences, shaping, with_values
+from fastecb.engine.distributed.world import World
 from fastecb.engine.models.building import load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import MOMENTUM, Checkpoint
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.own_split import (
+from fastecb.engine.runs.own_split import (
     began_in_format_1,
     check_same_data,
     digests_of,
     fresh_progress,
     stored_identity,
 )
-from fastecb.engine.training.task import load_task
+from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum
+from fastecb.engine.runs.task import load_task
 
 _OF_THE_VIT = re.compile(rf"({re.escape(MOMENTUM)})?vit(_head)?\.")
 

@@ -4,7 +4,7 @@ import pytest
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.views import Augmentation, check_views
-from fastecb.engine.config import AugmentationConfig
+from fastecb.engine.config.schema import AugmentationConfig
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastecb.engine.teaching.neighbours import similarities
+from fastecb.engine.teacher.neighbours import similarities
 
 NEIGHBOURS, EDGES, SPREAD, FLOOR = 5, 20, 0.75, 1e-8
 ROUNDS = 130  # SPREAD to this power is below float64's rounding.

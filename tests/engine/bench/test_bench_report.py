@@ -9,7 +9,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.bench import ladder
 from fastecb.engine.bench.report import bench
 from fastecb.engine.bench.workload import Workload
-from fastecb.engine.training.distributed import World
+from fastecb.engine.distributed.world import World
 
 CPU = World(torch.device("cpu"))
 TIMES = r"[\d.]+ \([\d.]+ to [\d.]+\)"

@@ -16,7 +16,7 @@ import fastecb as api
 from fastecb.data_pipeline.datasets.walking import find_images
 from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training.task import load_task
+from fastecb.engine.runs.task import load_task
 from tests import toy
 from tests.engine.commands import fastecb
 

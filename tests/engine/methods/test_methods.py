@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from fastecb.engine.bench.authors import LiteralTrainer
-from fastecb.engine.config import ScheduleConfig
+from fastecb.engine.config.schema import ScheduleConfig
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.registry import choose
 from fastecb.engine.training import run
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
 from tests.traces import TOLERANCE, TRACES, Trace, distance
 
 CPU = World(torch.device("cpu"))

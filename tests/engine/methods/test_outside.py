@@ -10,8 +10,8 @@ import torch
 
 import fastecb
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import differences
-from fastecb.engine.config_loading import build_config
+from fastecb.engine.config.loading import build_config
+from fastecb.engine.config.schema import differences
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.parts.balance import class_balanced

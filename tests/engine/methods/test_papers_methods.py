@@ -11,6 +11,9 @@ from scipy.stats import beta
 import fastecb
 from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.feeding import make_planner
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.rescoring import evaluate_run
 from fastecb.engine.methods import METHODS
@@ -22,12 +25,9 @@ from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.storage import within
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.feeding import make_planner
+from fastecb.engine.runs.task import load_task
 from fastecb.engine.training.interrupts import Interrupted
-from fastecb.engine.training.learner import Learner
 from fastecb.engine.training.run import train
-from fastecb.engine.training.task import load_task
 from tests import toy
 from tests.engine import commands
 from tests.runs import Listener, assert_same_weights, final_state

@@ -8,7 +8,7 @@ import timm
 import torch
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import ModelConfig
+from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.models.building import build_encoder, build_modules, load_initial_weights
 from fastecb.engine.models.heads import Head
 from fastecb.engine.training import run

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import ModelConfig
+from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.models.building import build_encoder, build_modules, load_initial_weights
 from fastecb.engine.models.weights import load_weights

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from fastecb.engine.monitoring.console import ConsoleObserver, _Bars, describe
-from fastecb.engine.training.rehearsal import in_words
+from fastecb.engine.training.dry_run import in_words
 from fastecb.engine.training.run import train
 from tests.runs import Listener
 from tests.traces import UPDATES
@@ -31,7 +31,7 @@ def test_a_duration_in_words(seconds, words):
 
 
 def test_a_run_says_how_long_it_expects_to_take_from_the_steps_that_are_left(toy_config, monkeypatch):
-    monkeypatch.setattr("fastecb.engine.training.rehearsal._trial", lambda *_: (60.0, 0.0, 0))
+    monkeypatch.setattr("fastecb.engine.training.dry_run._trial", lambda *_: (60.0, 0.0, 0))
     first, second = Listener(), Listener()
     train(toy_config({"schedule.adapt_steps": 1}), first)
     train(toy_config({"schedule.adapt_steps": 3}), second)

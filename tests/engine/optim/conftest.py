@@ -1,7 +1,7 @@
 import pytest
 
-from fastecb.engine.config import RuntimeConfig
-from fastecb.engine.training.distributed import join_world
+from fastecb.engine.config.schema import RuntimeConfig
+from fastecb.engine.distributed.world import join_world
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastecb.engine.distributed.world import World
 from fastecb.engine.optim.layouts import make_updater
-from fastecb.engine.training.distributed import World
 from fastecb.kernels.launch import record_launches
 from tests.engine.optim import update_checks as checks
 from tests.engine.optim.update_checks import RULES, STAGES

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import Config, ModelConfig, OptimizerConfig, ScheduleConfig
+from fastecb.engine.config.schema import Config, ModelConfig, OptimizerConfig, ScheduleConfig
 from fastecb.engine.models.building import build_encoder
 from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.optim.schedules import rate_factor

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from fastecb.engine.distributed.world import World
 from fastecb.engine.optim import flat
-from fastecb.engine.training.distributed import World
 from fastecb.kernels.launch import plain_references
 from tests.engine.optim import update_checks as checks
 

@@ -12,13 +12,13 @@ from torch import nn
 
 from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
+from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.stepper import Stepper
+from fastecb.engine.execution.streams import Streams
 from fastecb.engine.optim import flat
 from fastecb.engine.optim.layouts import make_updater
-from fastecb.engine.training.distributed import World
-from fastecb.engine.training.learner import Learner
-from fastecb.engine.training.stepper import Stepper
-from fastecb.engine.training.streams import Streams
 from tests.engine.optim import update_checks as checks
 
 CPU = World(torch.device("cpu"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastecb.engine.config import OptimizerConfig
+from fastecb.engine.config.schema import OptimizerConfig
 from fastecb.engine.optim import flat
 from fastecb.engine.optim.layouts import make_updater
 

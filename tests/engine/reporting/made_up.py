@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from fastecb.engine.config_loading import load_config
+from fastecb.engine.config.loading import load_config
 from fastecb.engine.reporting.runs import collect_runs
 from fastecb.engine.reporting.tables import build_tables
 from fastecb.engine.runs.storage import write_tensors

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastecb.engine.config import MethodChoice
+from fastecb.engine.config.schema import MethodChoice
 from fastecb.engine.reporting.runs import collect_runs, describe
 from fastecb.engine.reporting.tables import build_tables
 from tests.engine.commands import fastecb

@@ -20,7 +20,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from fastecb import load
-from fastecb.engine.config_loading import load_config, parse_overrides
+from fastecb.engine.config.loading import load_config, parse_overrides
 from fastecb.engine.interrupts import Interrupted
 from fastecb.engine.observer import Observer
 from fastecb.engine.run import train

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config_loading import load_config
+from fastecb.engine.config.loading import load_config
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.training import run
 from tests import toy

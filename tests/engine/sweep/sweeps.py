@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from fastecb.engine.config_loading import load_config
+from fastecb.engine.config.loading import load_config
 from fastecb.engine.sweep import runner
 from fastecb.engine.sweep.grid import load_grid, parse_axes
 from fastecb.engine.sweep.plan import plan_sweep

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastecb.engine.config import with_values
+from fastecb.engine.config.schema import with_values
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.sweep.names import LONGEST_NAME
 from fastecb.engine.training import run

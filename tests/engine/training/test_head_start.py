@@ -13,12 +13,12 @@ from fastecb.engine.models.building import build_modules
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.storage import read_tensors, within
+from fastecb.engine.runs.task import load_task
 from fastecb.engine.training import head_start
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
-from fastecb.engine.training.task import load_task
 from tests import toy
-from tests.engine.training.ranks import jobs
+from tests.engine.distributed import jobs
 from tests.runs import Listener, assert_same_weights, logged_steps
 
 HEAD_START = {
@@ -131,7 +131,7 @@ def test_kills_change_nothing(toy_config):
     settings = HEAD_START | {"schedule.warmup_steps": 4, "schedule.head_start_steps": 12, "data.shots": 0}
     settings |= {"schedule.adapt_steps": 24, "schedule.eval_every": 4, "method.name": "mme"}
     whole, killed = toy_config(settings), toy_config(settings, "killed")
-    script = toy.REPOSITORY / "tests/engine/training/ranks/killed_runs.py"
+    script = toy.REPOSITORY / "tests/engine/distributed/killed_runs.py"
     jobs.finish(jobs.start([sys.executable, script, jobs.arguments(killed)[1], "6"]))
     expected = train(whole)
     assert_same_weights(whole, killed)

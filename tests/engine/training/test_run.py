@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.cli import main
+from fastecb.engine.execution.learner import Learner
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.rescoring import evaluate_run
 from fastecb.engine.monitoring.console import print_summary
@@ -20,7 +21,6 @@ from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.training import loop
-from fastecb.engine.training.learner import Learner
 from fastecb.engine.training.run import train
 from tests import toy
 from tests.runs import assert_same_weights, final_state, logged_steps

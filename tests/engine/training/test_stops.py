@@ -8,9 +8,9 @@ import pytest
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.task import load_task
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
-from fastecb.engine.training.task import load_task
 from tests import toy
 from tests.runs import Listener, assert_same_weights
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fastecb.engine.training.tuning.choice import VARIANTS
+from fastecb.engine.execution.tuning.choice import VARIANTS
 from fastecb.kernels.network.attention_heads import query_key_value
 from fastecb.kernels.network.batch_norm import batch_norm, batch_norm_add_relu
 from fastecb.kernels.network.gelu import bias_gelu

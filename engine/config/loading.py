@@ -1,0 +1,195 @@
+"""From a YAML file or preset, and `key=value` overrides, to a validated `Config`."""
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import Field, replace
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any, cast
+
+import pydantic
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.config.schema import Config, MethodChoice, walk, with_values
+from fastecb.engine.config.yaml_text import check_count, read_value, read_yaml
+from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.migrations import upgraded
+
+PRESETS = Path(str(resources.files("fastecb.configs")))
+SETTINGS = {name: declared for name, declared, _ in walk(Config())}
+_TEXT = {name for name, declared in SETTINGS.items() if declared.type in (str, str | None, str | list[str])}
+_TABLES = tuple(name for name, _, default in walk(Config()) if isinstance(default, dict))
+_SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
+
+
+def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
+    known = {path.stem: path for path in sorted(presets.glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if str(name) in known:
+        return known[str(name)]
+    raise InputError(f"{name} is neither a file nor a preset. The presets are {', '.join(known)}.")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Sections become dotted names."""
+    for name, value in settings.items():
+        dotted = f"{prefix}{name}"
+        if dotted not in _SECTIONS:
+            yield dotted, value
+        elif isinstance(value, Mapping | None):
+            yield from flatten(value or {}, f"{dotted}.")
+        else:
+            raise InputError(
+                f"`{dotted}` is a section and needs keys of its own, such as {_nearest(dotted + '.')}"
+            )
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for override in overrides:
+        name, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise InputError(
+                f"Cannot read {override!r}: an override is key=value, such as schedule.batch_size=16"
+            )
+        if name == "data.source" and text[:1] + text[-1:] == "[]":
+            parsed[name] = [part.strip().strip("'\"") for part in text[1:-1].split(",")]
+            continue
+        # A path or a domain stays as typed, even if YAML would read `007` or `no` as something else.
+        parsed[name] = text if name in _TEXT and text != "null" else read_value(text, override)
+    return parsed
+
+
+def _nearest(name: str, known: Collection[str] = SETTINGS) -> str:
+    same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    return difflib.get_close_matches(name, same_leaf or [*known, *_SECTIONS], 1, 0)[0]
+
+
+def _checked(name: str, value: Any, known: Mapping[str, Field[Any]] = SETTINGS) -> Any:
+    if name not in known:
+        raise InputError(f"Unknown key `{name}`. Did you mean `{_nearest(name, known)}`?")
+    declared = known[name]
+    low, high = declared.metadata.get("low"), declared.metadata.get("high")
+    is_number = low is not None or declared.type in (int, float) or name == "runtime.zero_stage"
+    if isinstance(value, bool) and is_number:
+        raise InputError(f"{name} must be a number, not {value}")
+    if declared.type in (int, int | None) or (name == "data.shots" and value != "all"):
+        check_count(name, value)
+    if name == "data.source" and isinstance(value, list | tuple):
+        value = [_as_text(domain) for domain in value] if len(value) != 1 else value[0]
+    try:
+        value = _validator(declared).validate_python(_as_text(value))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        advice = ": put it in quotes" if first["type"] == "string_type" and value is not None else ""
+        shown = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
+        raise InputError(f"{name} is {shown}. {first['msg']}{advice}") from error
+    if (
+        low is not None
+        and value not in (None, "all")
+        and not (low <= value <= (high or math.inf) and math.isfinite(value))
+    ):
+        allowed = f"from {low} to {high}" if high else f"finite and at least {low}"
+        raise InputError(f"{name} is {value:g}, but must be {allowed}")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+@cache
+def _validator(declared: Field[Any]) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cast(Any, declared.type))
+
+
+def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in flatten(layer):
+            table, _, entry = name.rpartition(".")
+            flat |= {table: (flat.get(table) or {}) | {entry: value}} if table in _TABLES else {name: value}
+    return flat
+
+
+def _without_method(flat: Mapping[str, Any]) -> Config:
+    values = {name: _checked(name, value) for name, value in flat.items() if not name.startswith("method.")}
+    config = with_values(Config(), values)
+    for name in ("root", "source", "target"):
+        if not getattr(config.data, name):
+            raise InputError(f"data.{name} is not set. {SETTINGS[f'data.{name}'].metadata['doc']}.")
+    return config
+
+
+def _registry() -> Any:
+    from fastecb.engine.methods import registry  # which loads the models, as reading a stored run must not
+
+    return registry
+
+
+def _method(flat: Mapping[str, Any], other_methods: Iterable[str]) -> MethodChoice:
+    registry = _registry()
+    chosen = _checked("method.name", flat.get("method.name", MethodChoice.name))
+    known = dict(SETTINGS)
+    if any(name.startswith("method.") and name != "method.name" for name in flat):
+        for method in (*registry.METHODS, *other_methods, chosen):
+            known |= {f"method.{name}": field for name, field in registry.declared_settings(method).items()}
+    given = {
+        name.removeprefix("method."): _checked(name, value, known)
+        for name, value in flat.items()
+        if name.startswith("method.")
+    }
+    return registry.choose(chosen, given)
+
+
+def build_config(*layers: Mapping[str, Any], other_methods: Iterable[str] = ()) -> Config:
+    """Each layer, nested or with dotted names, overrides those before it.
+
+    The keys of another method, built in or among `other_methods`, are checked and then left out.
+    """
+    flat = _merged(layers)
+    config = replace(_without_method(flat), method=_method(flat, other_methods))
+    if _registry().find_method(config.method.name).asks_for_labels:
+        config = replace(config, data=replace(config.data, active=True))
+    if config.data.active and config.data.shots in (0, "all"):
+        raise InputError(
+            f"data.shots is {config.data.shots}, but with data.active or a method that asks for labels, "
+            "it is how many may be asked for per class: give a number from 1."
+        )
+    return config
+
+
+def override_stored(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """For using a stored run, whose method is neither changed nor imported."""
+    return replace(_without_method(_merged([config.to_dict(), overrides])), method=config.method)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config file's settings. A run's own config.yaml is brought up to the present format."""
+    settings = read_yaml(path)
+    counts = Counter(name for name, _ in flatten(settings))  # as a dotted name, and within its section
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise InputError(f"{path}: `{twice[0]}` is given twice")
+    return upgraded("config", settings, path) if "format" in settings else settings
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """`source` is the settings, or a file or preset, whose output defaults to `runs/<its stem>`."""
+    layers: list[Mapping[str, Any]]
+    if isinstance(source, Mapping):
+        layers = [source]
+    else:
+        path = find_config(source)
+        layers = [{"output": f"runs/{path.stem}"}, read_settings(path)]
+        # A run's own config means that run, wherever its folder has been moved.
+        if path.name == "config.yaml" and "format" in read_yaml(path) and RunFolder(path.parent).has_work():
+            layers.append({"output": str(path.parent)})
+    config = build_config(*layers, overrides or {})
+    if not config.output:
+        raise InputError("output is empty: name the run folder")
+    return config

@@ -1,0 +1,1 @@
+"""Scoring, model selection and the verdict."""

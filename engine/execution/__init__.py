@@ -1,0 +1,1 @@
+"""How one step runs fast: the learner, capture, streams, the step check and self-tuning."""

@@ -1,0 +1,108 @@
+"""Refuses a method that keeps something from step to step where no checkpoint would find it."""
+
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.execution.declarations import BASE_MODULES
+from fastecb.engine.execution.learner import Learner
+from fastecb.engine.methods.base import Method
+
+DEEPEST = 8
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@contextmanager
+def refusing_hidden_state(learner: Learner) -> Iterator[None]:
+    """Around a step or a pause. It sees attributes, class attributes, closures and globals."""
+    before = _marks(learner)
+    yield
+    after = _marks(learner)
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        raise InputError(
+            f"{type(learner.method).__name__} changes {', '.join(changed)}, which would be lost on resume. "
+            "Declare tensors in `state` and write to them in place, an averaged network in `extra_branches` "
+            "and a learning one in `extra_modules`. For a counter use `step.number`."
+        )
+
+
+def _marks(learner: Learner) -> dict[str, object]:
+    method = learner.method
+    places: dict[str, object] = {f"self.{name}": value for name, value in vars(method).items()}
+    for owner in type(method).__mro__:
+        if owner not in Method.__mro__:
+            for name, value in vars(owner).items():
+                if isinstance(value, FunctionType):
+                    places |= _reachable(value, set())
+                elif not name.startswith("__"):
+                    places[f"{owner.__name__}.{name}"] = value
+    marks = {name: _mark(value, DEEPEST) for name, value in places.items()}
+    marks |= {f"step.{name}": True for name in vars(learner.networks)}
+    # What is saved may change, but only in place: a graph would go on reading the old tensor.
+    marks |= {f"step.state[{name!r}]": id(tensor) for name, tensor in learner.networks.state.items()}
+    for name, module in learner.modules.items():
+        if name not in BASE_MODULES and name.removesuffix("_head") not in learner.copies:
+            saved = module.state_dict()
+            for path, part in module.named_modules(prefix=name):
+                marks |= {f"{path}.{key}": _mark(value, DEEPEST) for key, value in _attributes(part).items()}
+            for key, buffer in module.named_buffers():
+                marks[f"{name}.{key}"] = buffer.data_ptr() if key in saved else _mark(buffer, 1)
+    return marks
+
+
+def _attributes(module: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _reachable(function: FunctionType, seen: set[FunctionType]) -> dict[str, object]:
+    """The variables that `function` names, and those of the functions beside it that it calls."""
+    seen.add(function)
+    code, scope = function.__code__, function.__globals__
+    found: dict[str, object] = {name: scope[name] for name in _names(code) if name in scope}
+    found |= {
+        name: cell.cell_contents
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+    }
+    for value in list(found.values()):
+        if isinstance(value, FunctionType) and value.__globals__ is scope and value not in seen:
+            found |= _reachable(value, seen)
+    return found
+
+
+def _mark(value: Any, depth: int) -> object:
+    """Something that differs once `value` has changed."""
+    if isinstance(value, torch.Tensor):
+        raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        return id(value), value._version, _mark(raw.numpy(), 1)
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes())
+    if isinstance(value, np.random.Generator):
+        return str(value.bit_generator.state)
+    if isinstance(value, int | float | str | np.generic | None):
+        return repr(value)
+    if not depth or isinstance(value, type | ModuleType | FunctionType):
+        return id(value)
+    if isinstance(value, nn.Module):
+        value = dict(value.named_parameters()) | dict(value.named_buffers()) | _attributes(value)
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple | set | deque):
+        return [_mark(item, depth - 1) for item in value]
+    # A library's own objects, such as a logger, keep caches that are no business of a checkpoint's.
+    is_library = type(value).__module__.partition(".")[0] in ("logging", "triton", "typing", "builtins")
+    return id(value) if is_library else _mark(getattr(value, "__dict__", id(value)), depth - 1)

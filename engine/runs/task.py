@@ -1,0 +1,85 @@
+"""From a run's `data` settings to its splits."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fastecb.data_pipeline.datasets.columns import Columns
+from fastecb.data_pipeline.datasets.digits import DIGITS, digits_folder
+from fastecb.data_pipeline.datasets.in_memory import is_dataset, store_dataset
+from fastecb.data_pipeline.datasets.locating import Locator
+from fastecb.data_pipeline.datasets.splits import Splits, load_splits
+from fastecb.data_pipeline.images.survey import cache_folder, check_images
+from fastecb.data_pipeline.workers import Track, no_progress
+from fastecb.engine.config.schema import Config, DataConfig
+
+_DOMAIN_KEYS = ("data.source", "data.target")
+
+
+def as_path(setting: str | None) -> Path | None:
+    return Path(setting).expanduser().absolute() if setting else None
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """So that the stored config finds the data from any working directory."""
+    paths = {name: as_path(getattr(config.data, name)) for name in ("root", "lists", "labels", "cache_dir")}
+    if config.data.root == DIGITS:
+        del paths["root"]
+    data = replace(config.data, **{name: str(path) for name, path in paths.items() if path})  # type: ignore[arg-type]
+    return replace(config, data=data)
+
+
+def locator_of(data: DataConfig) -> Locator:
+    root = digits_folder(cache_folder(as_path(data.cache_dir))) if data.root == DIGITS else as_path(data.root)
+    return Locator(root or Path(), _datasets_folder(data.cache_dir))
+
+
+def list_task(config: Config, *, as_format_1: bool = False) -> Splits:
+    """No image is opened, so copies of labelled images are still among those to be scored."""
+    data, locator = config.data, locator_of(config.data)
+    splits = load_splits(
+        locator.root, as_path(data.lists), data.source, data.target, data.shots, config.seed,
+        columns=Columns(data.image_column, data.label_column), stored=locator.stored, as_format_1=as_format_1,
+        sheet=as_path(data.labels),
+    )  # fmt: skip
+    return replace(splits, bit_depth=data.bit_depth)
+
+
+def load_task(config: Config, track: Track = no_progress, *, as_format_1: bool = False) -> Splits:
+    """With every image read once, or known from an earlier start."""
+    splits = list_task(config, as_format_1=as_format_1)
+    splits = splits.without_copies(check_images(splits, track, as_path(config.data.cache_dir)))
+    return splits.without_shots() if config.data.active else splits
+
+
+def store_datasets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides that put a name in the place of each data set among `settings`, which are dotted."""
+    given = {key: _as_domains(settings[key]) for key in _DOMAIN_KEYS if key in settings}
+    are_datasets = [is_dataset(domain) for domains in given.values() for domain in domains]
+    if not any(are_datasets):
+        return {}
+    folder = _datasets_folder(settings.get("data.cache_dir"))
+    columns = Columns(settings.get("data.image_column"), settings.get("data.label_column"))
+    overrides: dict[str, Any] = {"data.lists": None}
+    for key, domains in given.items():
+        names = [store_dataset(one, folder, columns) if is_dataset(one) else one for one in domains]
+        overrides[key] = names[0] if len(names) == 1 else names
+    if all(are_datasets) and len(given) == len(_DOMAIN_KEYS):
+        overrides["data.root"] = str(folder)
+    elif not settings.get("data.root"):
+        overrides["data.root"] = os.curdir
+    return overrides
+
+
+def _as_domains(value: Any) -> list[Any]:
+    """A list may be of domains, or be itself a data set of (image, label) pairs."""
+    is_several = isinstance(value, list | tuple) and all(
+        isinstance(one, str | int | os.PathLike) or is_dataset(one, or_list=False) for one in value
+    )
+    return list(value) if is_several and value else [value]
+
+
+def _datasets_folder(cache_dir: str | None) -> Path:
+    return cache_folder(as_path(cache_dir)).parent / "datasets"
