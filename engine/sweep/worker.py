@@ -7,7 +7,13 @@ import threading
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from fastecb.engine.cli import main
+from fastecb.engine.config.loading import load_config
+from fastecb.engine.training.terminal import errors_as_exit_status, train_in_terminal
+
+
+def _train(request: str) -> None:
+    with errors_as_exit_status():
+        train_in_terminal(load_config(request))
 
 
 def _stop_with_the_sweep() -> None:
@@ -23,7 +29,7 @@ def train_into_log(request: str, log: str) -> int:
         redirect_stderr(file),
     ):
         try:
-            main(["train", "--config", request])
+            _train(request)
         except SystemExit as stop:
             return int(stop.code or 0)
     return 0
@@ -31,4 +37,4 @@ def train_into_log(request: str, log: str) -> int:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    main(["train", "--config", sys.argv[1]])
+    _train(sys.argv[1])

@@ -1,0 +1,24 @@
+"""`fastecb bench`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from fastecb.engine.cli.arguments import PARTLY_FAILED, Device
+
+
+def bench(
+    cnn: Annotated[
+        Literal["resnet34", "resnet50"], typer.Option(help="The CNN beside the ViT.")
+    ] = "resnet34",
+    batch_size: Annotated[int | None, typer.Option(help="By default 32 on a GPU and 4 on a CPU.")] = None,
+    device: Device = "auto",
+    toy: Annotated[bool, typer.Option("--toy", help="Tiny networks, to see that it runs.")] = False,
+) -> None:
+    """Time a step from the authors' way up to ours, and print a table to paste into a bug report."""
+    from fastecb.engine.bench.report import bench
+
+    text, complete = bench(cnn, batch_size, device, toy=toy, tell=lambda line: typer.echo(line, err=True))
+    typer.echo(text)
+    if not complete:
+        raise typer.Exit(PARTLY_FAILED)

@@ -1,0 +1,40 @@
+"""`fastecb export`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastecb.engine.cli.arguments import Run
+from fastecb.engine.monitoring.console import plain_console
+
+
+def export(
+    run: Run,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The file to write; by default, the run's model.onnx or model.int8.onnx."),
+    ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise to 8 bits, and measure the agreement on real images.")
+    ] = False,
+    images: Annotated[
+        list[Path] | None, typer.Option(help="A folder of images for --int8; by default, the run's target.")
+    ] = None,
+) -> None:
+    """Write the model as ONNX, with a free batch size, its class names and its preprocessing."""
+    from fastecb.engine.inference.export import export_int8, export_onnx
+
+    if images and not int8:
+        raise typer.BadParameter("it is only for --int8", param_hint="--images")
+    suffix = ".int8.onnx" if int8 else ".onnx"
+    out = out or (run / f"model{suffix}" if run.is_dir() else run.with_suffix(suffix))
+    if int8:
+        note = partial(plain_console(stderr=True).print, style="yellow")
+        plain_console().print(f"Wrote {out}. {export_int8(run, out, images or (), note).in_words()}")
+        return
+    difference = export_onnx(run, out)
+    plain_console().print(
+        f"Wrote {out}. ONNX Runtime's probabilities are within {difference:.0e} of PyTorch's."
+    )
