@@ -19,11 +19,12 @@ from torchvision import transforms
 
 from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline.backends import Feed, has_dali, open_backend
+from fastecb.data_pipeline.backends.decoder import Decoder
+from fastecb.data_pipeline.backends.store import Store
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import ImageSet, Splits, load_splits
 from fastecb.data_pipeline.images.augment import distort
 from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
-from fastecb.data_pipeline.images.store import Store
 from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS, Augmentation
 from fastecb.data_pipeline.workers import usable_cores
@@ -59,7 +60,7 @@ class Task(NamedTuple):
 
     @property
     def views_per_step(self) -> int:
-        return sum(self.planner.rows("adapt", view) for view in PAPER_VIEWS)
+        return sum(self.planner.rows(view) for view in PAPER_VIEWS)
 
 
 def make_task(folder: Path, device: torch.device, size: Size) -> Task:
@@ -130,7 +131,7 @@ def _feed(task: Task, way: str) -> Iterator[Feed]:
         cache_dir=task.cache_dir,
         reserved_bytes=2**60 if way == "cache_paged" else 0,
     )
-    with backend.feed(task.planner, "adapt", 0, ENDLESS, PAPER_VIEWS) as feed:
+    with backend.feed(task.planner, 0, ENDLESS, PAPER_VIEWS) as feed:
         yield feed
 
 
@@ -201,7 +202,7 @@ def measure(device: torch.device, toy: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         task = make_task(Path(folder), device, size)
         started = time.perf_counter()
-        images = len(Store(task.splits, size.image_size, task.cache_dir))
+        images = len(Store(Decoder(task.splits), size.image_size, task.cache_dir))
         report: dict[str, Any] = {
             "size": size._asdict(),
             "cores": usable_cores(),

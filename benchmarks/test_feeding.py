@@ -41,4 +41,4 @@ def test_views_per_second(benchmark, task, way):
 @pytest.mark.benchmark(group="plan")
 def test_drawing_a_plan(benchmark, task):
     planner, steps = Planner(task.splits, 1, feeding.PAPER.batch_size, feeding.PAPER.image_size), count()
-    benchmark.pedantic(lambda: planner.plan("adapt", next(steps)), rounds=500)
+    benchmark.pedantic(lambda: planner.plan(next(steps)), rounds=500)

@@ -1,4 +1,4 @@
-"""What each step draws: a pure function of the seed, the phase and the step."""
+"""What each step draws: a pure function of the seed, the stage and the step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fastecb.data_pipeline.datasets.listing import NO_LABEL
-from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.datasets.splits import SETS, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import centre_offset, resize_side
 from fastecb.data_pipeline.samplers import Rationed, Shuffled, Weighted
 from fastecb.data_pipeline.views import ALL_VIEWS, PAPER_VIEWS, Augmentation, is_labeled, is_plain, is_strong
 from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
-PHASES = ("warmup", "adapt")
-SETS = ("source", "labeled_target", "unlabeled")
-CHOSEN = "chosen"
+CHOSEN, POOLED = "chosen", "pooled"
 
 MAGNITUDES = {
     Operation.BRIGHTNESS: (0.05, 0.95),
@@ -53,7 +51,7 @@ class Plan:
 
     labeled: np.ndarray  # Numbers in `Splits.paths`, source rows first.
     labels: np.ndarray
-    unlabeled: np.ndarray  # Empty in warm-up.
+    unlabeled: np.ndarray  # Empty in a stage that draws none.
     labeled_indices: np.ndarray  # Numbers in their own sets; the labelled target's follow the source's.
     unlabeled_indices: np.ndarray
     crops: dict[str, np.ndarray]  # By view, a row each of (flip, top, left).
@@ -65,12 +63,13 @@ class Plan:
 
 
 class Planner:
-    """`batch_size` is global: each rank takes an equal share of the source, target and unlabelled rows.
+    """The plans of one stage. Each rank takes an equal share of every set's `batch_size` rows.
 
     Everything is drawn for the whole batch and then shared out, so no row depends on the number of ranks.
-    A set named in `weights` is drawn by them: with replacement or, if `rationed`, in even passes.
-    `draws` counts a row's random numbers.
-    With `chosen`, adaptation's labelled rows end with a second draw from the unlabelled images.
+    Stages with the same `stream` share their random numbers. Without `unlabeled` all rows are labelled.
+    With `pooled` those come from `Splits.pooled`, and with `chosen` they end with a second draw from the
+    unlabelled images. A set named in `weights` is drawn by them: with replacement or, if `rationed`, in even
+    passes. `draws` counts a row's random numbers.
     """
 
     def __init__(
@@ -82,25 +81,29 @@ class Planner:
         rank: int = 0,
         world_size: int = 1,
         *,
+        stream: int = 1,
+        unlabeled: bool = True,
+        pooled: bool = False,
+        chosen: bool = False,
         augmentation: Augmentation = Augmentation(),  # noqa: B008 (it is frozen)
         weights: Mapping[str, np.ndarray] = {},
-        draws: int = 0,
-        chosen: bool = False,
         rationed: bool = False,
+        draws: int = 0,
     ) -> None:
         if batch_size % world_size:
             raise ValueError(f"{world_size} ranks cannot share a batch of {batch_size}")
-        self.seed, self.batch_size, self.image_size = seed, batch_size, image_size
-        self.augmentation, self.draws, self._chosen = augmentation, draws, chosen
-        self.share = batch_size // world_size
+        self.batch_size, self.image_size, self.share = batch_size, image_size, batch_size // world_size
+        self.augmentation, self.draws, self.chosen = augmentation, draws, chosen and unlabeled
+        self._seed, self._splits, self._unlabeled = (seed, stream), splits, unlabeled
         self._rows = slice(rank * self.share, (rank + 1) * self.share)
-        self._splits = splits
         streams = dict(zip(SETS, (_SOURCE, _LABELED_TARGET, _UNLABELED), strict=True))
-        self._sets = {stream: getattr(splits, name) for name, stream in streams.items()}
+        if pooled:
+            streams = {POOLED: _SOURCE, "unlabeled": _UNLABELED}
+        self._sets = {number: getattr(splits, name) for name, number in streams.items()}
         self._labels = {
-            stream: images.labels
-            for stream, images in self._sets.items()
-            if stream != _UNLABELED and images.labels is not None and len(images)
+            number: images.labels
+            for number, images in self._sets.items()
+            if images.labels is not None and len(images)
         }
         if chosen:
             streams[CHOSEN], self._sets[_CHOSEN] = _CHOSEN, splits.unlabeled
@@ -108,7 +111,7 @@ class Planner:
             [Operation[name.upper()] for name in augmentation.operations or ["identity"]]
         )
         self._samplers: dict[int, Shuffled | Weighted] = {
-            stream: Shuffled(len(images)) for stream, images in self._sets.items()
+            number: Shuffled(len(images)) for number, images in self._sets.items()
         }
         for name, values in weights.items():
             if name not in streams:
@@ -117,77 +120,66 @@ class Planner:
             if count or np.size(values):
                 self._samplers[streams[name]] = (Rationed if rationed else Weighted)(name, values, count)
 
-    def draws_chosen(self, phase: str) -> bool:
-        return self._chosen and phase == "adapt"
-
-    def rows(self, phase: str, view: str) -> int:
+    def rows(self, view: str) -> int:
         """How many of this view a step has on this rank."""
-        return self.share * self._set_count(phase, view)
+        return self.share * (len(self._labels) + self.chosen if is_labeled(view) else self._unlabeled)
 
-    def plan(self, phase: str, step: int, views: Sequence[str] = PAPER_VIEWS) -> Plan:
+    def plan(self, step: int, views: Sequence[str] = PAPER_VIEWS) -> Plan:
         """A view's draws do not depend on which others are asked for."""
-        stage = PHASES.index(phase)
-        picked = {stream: self._pick(stage, stream, step) for stream in self._labels}
+        picked = {stream: self._pick(stream, step) for stream in self._labels}
         labels = [self._labels[stream][rows] for stream, rows in picked.items()]
-        if self.draws_chosen(phase):
-            picked[_CHOSEN] = self._pick(stage, _CHOSEN, step)
+        if self.chosen:
+            picked[_CHOSEN] = self._pick(_CHOSEN, step)
             labels.append(np.full(self.share, NO_LABEL))
-        unlabeled = self._pick(stage, _UNLABELED, step) if phase == "adapt" else np.empty(0, np.int64)
-        crops, distortions = self._augmentations(phase, step, views)
+        unlabeled = self._pick(_UNLABELED, step) if self._unlabeled else np.empty(0, np.int64)
+        indices = [rows + len(self._splits.source) * (s == _LABELED_TARGET) for s, rows in picked.items()]
+        crops, distortions = self._augmentations(step, views)
         return Plan(
             labeled=np.concatenate([self._numbers(stream, rows) for stream, rows in picked.items()]),
             labels=np.concatenate(labels),
             unlabeled=self._numbers(_UNLABELED, unlabeled),
-            labeled_indices=np.concatenate(
-                [
-                    rows + len(self._splits.source) * (stream == _LABELED_TARGET)
-                    for stream, rows in picked.items()
-                ]
-            ),
+            labeled_indices=np.concatenate(indices),
             unlabeled_indices=unlabeled,
             crops=crops,
             distortions=distortions,
-            draws=self._uniform(phase, step),
+            draws=self._uniform(step),
         )
 
-    def _set_count(self, phase: str, view: str) -> int:
-        return len(self._labels) + self.draws_chosen(phase) if is_labeled(view) else int(phase == "adapt")
-
-    def _pick(self, stage: int, stream: int, step: int) -> np.ndarray:
-        return self._samplers[stream].rows((self.seed, stage, stream), step, self.batch_size)[self._rows]
+    def _pick(self, stream: int, step: int) -> np.ndarray:
+        return self._samplers[stream].rows((*self._seed, stream), step, self.batch_size)[self._rows]
 
     def _numbers(self, stream: int, rows: np.ndarray) -> np.ndarray:
         paths = self._sets[stream].paths
         return self._splits.numbers(paths[row] for row in rows.tolist())
 
-    def _generator(self, phase: str, stream: int, step: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed, PHASES.index(phase), stream, step])
+    def _generator(self, stream: int, step: int) -> np.random.Generator:
+        return np.random.default_rng([*self._seed, stream, step])
 
-    def _uniform(self, phase: str, step: int) -> np.ndarray:
+    def _uniform(self, step: int) -> np.ndarray:
         if not self.draws:
             return np.empty((self.share, 0))
-        cells = self._generator(phase, _DRAWS, step).integers(_DRAW_CELLS, size=(self.batch_size, self.draws))
+        cells = self._generator(_DRAWS, step).integers(_DRAW_CELLS, size=(self.batch_size, self.draws))
         return (cells[self._rows] + 0.5) / _DRAW_CELLS
 
     def _augmentations(
-        self, phase: str, step: int, views: Sequence[str]
+        self, step: int, views: Sequence[str]
     ) -> tuple[dict[str, np.ndarray], dict[str, Distortions]]:
-        shared = self._generator(phase, _PAPER_VIEWS, step)
+        shared = self._generator(_PAPER_VIEWS, step)
         paper_crops = dict(zip(PAPER_VIEWS, np.split(self._crops(shared, 4), [2, 3]), strict=True))
         crops, distortions = {}, {}
         for view in views:
-            sets, most_sets = (len(self._labels), 2) if is_labeled(view) else (int(phase == "adapt"), 1)
+            sets, most_sets = (len(self._labels), 2) if is_labeled(view) else (int(self._unlabeled), 1)
             if view in PAPER_VIEWS:
                 generator, drawn = shared, paper_crops[view]
             else:
-                generator = self._generator(phase, _FIRST_VIEW + ALL_VIEWS.index(view), step)
+                generator = self._generator(_FIRST_VIEW + ALL_VIEWS.index(view), step)
                 drawn = self._crops(generator, most_sets, is_plain(view))
             crops[view] = self._own_rows(drawn[:sets])
             if is_strong(view):
                 parts = self._distortions(generator, most_sets)
                 distortions[view] = Distortions(*(self._own_rows(part[:sets]) for part in parts))
-            if is_labeled(view) and self.draws_chosen(phase):
-                generator = self._generator(phase, _CHOSEN + 1 + ALL_VIEWS.index(view), step)
+            if is_labeled(view) and self.chosen:
+                generator = self._generator(_CHOSEN + 1 + ALL_VIEWS.index(view), step)
                 crops[view] = self._extended(crops[view], self._crops(generator, 1, is_plain(view)))
                 if is_strong(view):
                     more = self._distortions(generator, 1)

@@ -45,11 +45,11 @@ def write_contact_sheet(
         raise InputError(
             f"{path} exists and is not a sheet from fastecb preview: give another --out, or delete it."
         )
-    with backend.feed(planner, "adapt", step, step + 1, PAPER_VIEWS) as feed:
+    with backend.feed(planner, step, step + 1, PAPER_VIEWS) as feed:
         feed.load()
         feed.render()
         labeled, weak, strong = (to_pixels(getattr(feed.batch, view)) for view in PAPER_VIEWS)
-    plan, share = planner.plan("adapt", step), planner.share
+    plan, share = planner.plan(step), planner.share
     classes = [splits.classes[label] for label in plan.labels]
     files = [splits.paths[number].name for number in plan.unlabeled]
     operations = [describe_operations(plan.distortions["strong"], row) for row in range(share)]

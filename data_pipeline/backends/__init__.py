@@ -5,20 +5,21 @@ from pathlib import Path
 
 import torch
 
-from fastecb.data_pipeline.backends.base import Backend
+from fastecb.data_pipeline.backends.base import REDUCED, Backend
 from fastecb.data_pipeline.backends.cache import CacheBackend
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.feed import Feed
 from fastecb.data_pipeline.backends.pillow import PillowBackend
+from fastecb.data_pipeline.backends.store import Store, store_bytes
 from fastecb.data_pipeline.batch import ViewFormat
+from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images.store import Store, store_bytes
-from fastecb.data_pipeline.images.survey import check_images
+from fastecb.data_pipeline.images.reduced import ReducedCopies
+from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress
 
-__all__ = ["BACKENDS", "Backend", "Feed", "choose_backend", "has_dali", "open_backend"]
-
-BACKENDS = ("pillow", "dali", "cache")
+__all__ = ["REDUCED", "Backend", "Feed", "choose_backend", "has_dali", "open_backend"]
 
 
 def has_dali() -> bool:
@@ -57,20 +58,22 @@ def open_backend(
     reserved_bytes: int,
     track: Track = no_progress,
 ) -> Backend:
+    """A name may end in `REDUCED`, which it loses unless the task's survey has found large images."""
+    copies = ReducedCopies(cache_folder(cache_dir), view_format.image_size, splits.bit_depth)
+    is_reduced = name.endswith(REDUCED) and splits.survey and copies.covers(splits.survey.sizes).any()
+    name, decoder = name.removesuffix(REDUCED), Decoder(splits, copies if is_reduced else None)
     if name == "pillow":
-        return PillowBackend(splits, view_format, workers)
+        return PillowBackend(decoder, view_format, workers)
     if name == "cache":
-        store = Store(splits, view_format.image_size, cache_dir, track)
+        store = Store(decoder, view_format.image_size, cache_dir, track)
         fits = store_bytes(len(store), view_format.image_size) <= spare_bytes(
             view_format.device, reserved_bytes
         )
-        return CacheBackend(splits, view_format, workers, store, fits, track)
-    if name != "dali":
-        raise InputError(f"There is no data backend {name!r}: choose from {', '.join(BACKENDS)}.")
+        return CacheBackend(decoder, view_format, workers, store, fits, track)
     if not has_dali():
         raise InputError(
             "data.backend=dali needs DALI: pip install '.[dali]' in the checkout, or use data.backend=cache."
         )
     from fastecb.data_pipeline.backends.dali import DaliBackend
 
-    return DaliBackend(splits, view_format, workers, check_images(splits, track, cache_dir))
+    return DaliBackend(decoder, view_format, workers, check_images(splits, track, cache_dir))

@@ -6,39 +6,43 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.feed import Feed, Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
-from fastecb.data_pipeline.images.reading import centre_offset, open_image
+from fastecb.data_pipeline.datasets.splits import ImageSet
+from fastecb.data_pipeline.images.reading import centre_offset
 from fastecb.data_pipeline.plan import Plan, Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS, check_views
 from fastecb.kernels.augment.crop import crop_views
 
 PREFETCHED_STEPS = 2
+# Ends the name of a backend that reads large images from their reduced copies.
+REDUCED = "-reduced"
 
 
 class Backend(ABC):
     """A backend brings uint8 squares to the device. One gather then crops and normalises them."""
 
-    name: str
+    kind: str
     edits_on_device = False
 
-    def __init__(self, splits: Splits, view_format: ViewFormat, workers: int) -> None:
-        self.splits, self.view_format, self.workers = splits, view_format, workers
-        self._levels = view_format.levels()
+    def __init__(self, decoder: Decoder, view_format: ViewFormat, workers: int) -> None:
+        self.splits, self.view_format, self.workers = decoder.splits, view_format, workers
+        self.reduced_side = decoder.copies.side if decoder.copies else None
+        self.name = self.kind + (REDUCED if decoder.copies else "")
+        self._open, self._levels = decoder.open, view_format.levels()
 
     @contextmanager
     def feed(
-        self, planner: Planner, phase: str, start: int, stop: int, views: Sequence[str] = PAPER_VIEWS
+        self, planner: Planner, start: int, stop: int, views: Sequence[str] = PAPER_VIEWS
     ) -> Iterator[Feed]:
-        """Steps `start` to `stop`. The view `labeled` always comes; warm-up has no unlabelled images."""
+        """Steps `start` to `stop`. The view `labeled` always comes."""
         check_views(views)
-        rows = {view: count for view in ("labeled", *views) if (count := planner.rows(phase, view))}
+        rows = {view: count for view in ("labeled", *views) if (count := planner.rows(view))}
         squares = self._feed_squares(rows)
-        feed = Feed(self.view_format, planner, phase, rows, self._supplies, squares, self.edits_on_device)
+        feed = Feed(self.view_format, planner, rows, self._supplies, squares, self.edits_on_device)
         with closing(feed):
             feed.restart(planner, start, stop)
             yield feed
@@ -52,9 +56,6 @@ class Backend(ABC):
             out = self.view_format.zeros(len(places))
             crop_views(squares, self._to_device(make_windows(places, (0, offset, offset))), self._levels, out)
             yield out
-
-    def _open(self, number: int) -> Image.Image:
-        return open_image(self.splits.paths[number], self.splits.bit_depth)
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.view_format.device, non_blocking=True)

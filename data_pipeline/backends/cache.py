@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
+from fastecb.data_pipeline.backends.geometry import square_cutouts, square_edits
+from fastecb.data_pipeline.backends.store import Store
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import Splits
-from fastecb.data_pipeline.images.geometry import square_cutouts, square_edits
-from fastecb.data_pipeline.images.store import Store
 from fastecb.data_pipeline.plan import Plan
 from fastecb.data_pipeline.views import by_image, is_strong
 from fastecb.data_pipeline.workers import Track, no_progress, prefetch
@@ -20,19 +20,19 @@ IMAGES_PER_UPLOAD = 256
 
 
 class CacheBackend(Backend):
-    name = "cache"
+    kind = "cache"
     edits_on_device = True
 
     def __init__(
         self,
-        splits: Splits,
+        decoder: Decoder,
         view_format: ViewFormat,
         workers: int,
         store: Store,
         resident: bool,
         track: Track = no_progress,
     ) -> None:
-        super().__init__(splits, view_format, workers)
+        super().__init__(decoder, view_format, workers)
         self.store, self.resident = store, resident
         self._squares = self._blank_squares(len(store) if resident else 0, store.side)
         if resident:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend
 from fastecb.data_pipeline.backends.dali_graph import squares_graph, strong_inputs
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import resize_side
 from fastecb.data_pipeline.images.survey import Survey
@@ -75,17 +75,17 @@ class _Runner:
 
 
 class DaliBackend(Backend):
-    name = "dali"
+    kind = "dali"
 
-    def __init__(self, splits: Splits, view_format: ViewFormat, workers: int, survey: Survey) -> None:
-        super().__init__(splits, view_format, workers)
+    def __init__(self, decoder: Decoder, view_format: ViewFormat, workers: int, survey: Survey) -> None:
+        super().__init__(decoder, view_format, workers)
         self._side = resize_side(view_format.image_size)
-        pixels = survey.sizes.prod(axis=1)
-        self._as_stored = survey.plain & (pixels <= MOST_DECODED_PIXELS)
-        self._reductions = np.where(self._as_stored, 1, np.ceil(np.sqrt(pixels / MOST_BITMAP_PIXELS))).astype(
-            int
-        )
-        self._sizes = -(-survey.sizes // self._reductions[:, None])
+        sizes = decoder.copies.sizes(survey.sizes) if decoder.copies else survey.sizes
+        pixels = sizes.prod(axis=1)
+        self._as_stored = survey.plain & (pixels <= MOST_DECODED_PIXELS) & (sizes == survey.sizes).all(axis=1)
+        reductions = np.where(self._as_stored, 1, np.ceil(np.sqrt(pixels / MOST_BITMAP_PIXELS)))
+        self._reductions = reductions.astype(int)
+        self._sizes = -(-sizes // self._reductions[:, None])
         self._idle: dict[tuple[int, int], _Runner] = {}
 
     def _feed_squares(self, rows: dict[str, int]) -> Tensor:

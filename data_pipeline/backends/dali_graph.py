@@ -10,7 +10,7 @@ import numpy as np
 from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.data_node import DataNode
 
-from fastecb.data_pipeline.images.geometry import affine_matrices, cutout_boxes, posterize_masks
+from fastecb.data_pipeline.backends.geometry import affine_matrices, cutout_boxes, posterize_masks
 from fastecb.data_pipeline.plan import Distortions
 from fastecb.kernels.augment.operations import CUTOUT_COLOUR, OPERATIONS_PER_VIEW, Operation
 

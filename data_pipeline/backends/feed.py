@@ -43,13 +43,12 @@ class Feed:
         self,
         view_format: ViewFormat,
         planner: Planner,
-        phase: str,
         rows: dict[str, int],
         supplier: Supplier,
         squares: Tensor,
         edits_on_device: bool = False,
     ) -> None:
-        self._phase, self._rows, self._supplier, self._squares = phase, rows, supplier, squares
+        self._rows, self._supplier, self._squares = rows, supplier, squares
         self._supplies: Generator[Supply, None, None] | None = None
         self._shape, self._levels = self._shape_of(planner), view_format.levels()
         self._views = {view: view_format.zeros(count) for view, count in rows.items()}
@@ -87,7 +86,7 @@ class Feed:
             unlabeled_indices=unlabeled_indices if unlabeled else None,
             draws=self._draws.target if self._draws else None,
             source_count=planner.share,
-            chosen_count=planner.share * planner.draws_chosen(phase),
+            chosen_count=planner.share * planner.chosen,
         )
 
     def restart(self, planner: Planner, start: int, stop: int) -> None:
@@ -98,7 +97,7 @@ class Feed:
         if self._shape_of(planner) != self._shape:
             raise ValueError("a feed can restart only with the same rows, image size and number of draws")
         self.close()
-        plans = (planner.plan(self._phase, step, tuple(self._rows)) for step in range(start, stop))
+        plans = (planner.plan(step, tuple(self._rows)) for step in range(start, stop))
         self._supplies = self._supplier(plans, self._rows)
 
     def close(self) -> None:
@@ -138,4 +137,4 @@ class Feed:
             crop_views(squares, self._windows[view], self._levels, out)
 
     def _shape_of(self, planner: Planner) -> tuple[int, ...]:
-        return planner.share, planner.rows(self._phase, "labeled"), planner.image_size, planner.draws
+        return planner.share, planner.rows("labeled"), planner.image_size, planner.draws

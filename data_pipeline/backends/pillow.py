@@ -17,7 +17,7 @@ from fastecb.data_pipeline.workers import prefetch
 
 
 class PillowBackend(Backend):
-    name = "pillow"
+    kind = "pillow"
 
     def _feed_squares(self, rows: dict[str, int]) -> Tensor:
         return self._blank_squares(sum(rows.values()), self.view_format.image_size)

@@ -36,6 +36,7 @@ class Listing(NamedTuple):
     validation: list[Entry]
     test: list[Entry]
     notes: tuple[str, ...] = ()  # What was left out.
+    validates_on_copies: bool = False  # Otherwise copies of labelled images leave the validation set.
 
 
 def composed(name: str) -> str:

@@ -34,10 +34,12 @@ def read_lists(
         raise InputError(f"data.lists: {folder} is not a folder.")
     if _has_source_list(folder, "+".join(sources)):  # as a run saves its several sources
         sources = ["+".join(sources)]
-    each_source = [_read(folder, name, *((_SOURCE,) if shots else _UDA_SOURCE)) for name in sources]
+    # With no shots, a run that was given a sheet of labels still saves a labelled list.
+    has_shots = bool(shots or _find(folder, target, _LABELED.format(0)))
+    each_source = [_read(folder, name, *((_SOURCE,) if has_shots else _UDA_SOURCE)) for name in sources]
     labeled: list[Entry] = []
     validation: list[Entry] = []
-    if shots:
+    if has_shots:
         labeled = _read(folder, target, _LABELED.format(shots))
         unlabeled = _read(folder, target, _UNLABELED.format(shots))
         validation = _read_if_there(folder, target, _VALIDATION)

@@ -9,7 +9,6 @@ from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.domain import Domain
 from fastecb.data_pipeline.datasets.drawing import classes_of, draw_task, training_part
 from fastecb.data_pipeline.datasets.folders import read_folder
-from fastecb.data_pipeline.datasets.format_1 import read_folder_as_format_1
 from fastecb.data_pipeline.datasets.in_memory import read_stored
 from fastecb.data_pipeline.datasets.listing import Listing, Shots
 from fastecb.data_pipeline.datasets.lists import read_lists
@@ -34,7 +33,6 @@ def read_listing(
     shots: Shots,
     seed: int,
     columns: Columns,
-    as_format_1: bool,
 ) -> Listing:
     if not locator.root.is_dir():
         raise InputError(f"data.root: {locator.root} is not a folder.")
@@ -43,10 +41,7 @@ def read_listing(
     if not all(sources) or len(set(sources)) < len(sources):
         raise InputError(f"data.source is {list(sources)}: name each domain once.")
     if lists is not None:
-        return read_lists(lists, sources, target, shots, compared=not as_format_1)
-    if as_format_1:
-        source, old_target = (read_folder_as_format_1(locator, name) for name in (*sources, target))
-        return draw_task([training_part(source)], old_target, classes_of([source]), shots, seed)
+        return read_lists(lists, sources, target, shots)
     _check_apart(locator, [*sources, target])
     domains = [training_part(read_domain(locator, name, columns)) for name in sources]
     classes = classes_of(domains)

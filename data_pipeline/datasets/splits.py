@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +13,10 @@ from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, Shots, left_out
 from fastecb.data_pipeline.datasets.lists import write_lists
 from fastecb.data_pipeline.datasets.locating import Locator
-from fastecb.data_pipeline.datasets.sheet import with_sheet
 from fastecb.data_pipeline.datasets.sources import read_listing
+from fastecb.data_pipeline.images.survey import Survey
 
-if TYPE_CHECKING:
-    from fastecb.data_pipeline.images.survey import Survey
+SETS = ("source", "labeled_target", "unlabeled")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +63,18 @@ class Splits:
     notes: tuple[str, ...] = ()  # What was left out.
     withheld: int = 0  # The last of `unlabeled` are this many shots, without their labels.
     bit_depth: int | None = None
-    as_format_1: bool = False  # Read as a run that began in that format read it.
-    survey: "Survey | None" = field(default=None, repr=False)
+    survey: Survey | None = field(default=None, repr=False)
 
     @cached_property
     def paths(self) -> tuple[Path, ...]:
         """Both domains in a row. Plans and backends refer to an image by its number here."""
         return self.domains[0] + self.domains[1]
+
+    @cached_property
+    def pooled(self) -> ImageSet:
+        """All that is trained on, in the order of `SETS`. The labels are zeros: a stage brings its own."""
+        paths = tuple(path for name in SETS for path in getattr(self, name).paths)
+        return ImageSet(paths, np.zeros(len(paths), np.int64))
 
     @cached_property
     def _number_of(self) -> dict[Path, int]:
@@ -134,25 +137,24 @@ class Splits:
         )
         return replace(self, test=test, whole_test=whole_test)
 
-    def without_copies(self, survey: "Survey") -> "Splits":
+    def without_copies(self) -> "Splits":
         """With nothing scored that the model learnt from or was chosen by under another name."""
-        splits = replace(self, survey=survey)
-        trained_on = np.concatenate([splits.digests(self.source), splits.digests(self.labeled_target)])
+        trained_on = np.concatenate([self.digests(self.source), self.digests(self.labeled_target)])
         notes = list(self.notes)
 
         def less(images: ImageSet, digests: np.ndarray, what: str = "") -> ImageSet:
-            is_copy = np.isin(splits.digests(images), digests)
+            is_copy = np.isin(self.digests(images), digests)
             if what:
                 notes.extend(left_out(what, [str(p) for p in images.take(np.flatnonzero(is_copy)).paths]))
             return images.take(np.flatnonzero(~is_copy)) if is_copy.any() else images
 
         validation = self.validation
-        if not self.as_format_1:  # which has been choosing by them all
+        if not self.listing.validates_on_copies:
             validation = less(validation, trained_on, "validation images that are copies of labelled ones")
         whole_test = less(self.whole_test, trained_on, "test images that are copies of labelled ones")
         test = less(self.test, trained_on)
-        test = less(test, splits.digests(validation), "test images that are copies of validation images")
-        return replace(splits, validation=validation, test=test, whole_test=whole_test, notes=tuple(notes))
+        test = less(test, self.digests(validation), "test images that are copies of validation images")
+        return replace(self, validation=validation, test=test, whole_test=whole_test, notes=tuple(notes))
 
 
 def load_splits(
@@ -162,20 +164,12 @@ def load_splits(
     target: str,
     shots: Shots,
     seed: int,
-    *,
-    columns: Columns = Columns(),  # noqa: B008
-    stored: Path | None = None,
-    as_format_1: bool = False,
-    sheet: Path | None = None,
+    columns: Columns = Columns(),  # noqa: B008 (it is frozen)
 ) -> Splits:
-    """Read the split lists in `lists`, or else draw the shots from folders or tables. No image is opened.
-
-    `stored` is the folder of the data sets that were given in Python.
-    """
-    sources, locator = [source] if isinstance(source, str) else source, Locator(root, stored)
-    listing = read_listing(locator, lists, sources, target, shots, seed, columns, as_format_1)
-    listing = with_sheet(listing, sheet, locator) if sheet else listing
-    return replace(splits_of(listing, locator, "+".join(sources), target, shots), as_format_1=as_format_1)
+    """Read the split lists in `lists`, or else draw the shots from folders or tables. No image is opened."""
+    sources, locator = [source] if isinstance(source, str) else source, Locator(root)
+    listing = read_listing(locator, lists, sources, target, shots, seed, columns)
+    return splits_of(listing, locator, "+".join(sources), target, shots)
 
 
 def splits_of(listing: Listing, locator: Locator, source: str, target: str, shots: Shots) -> Splits:

@@ -1,6 +1,7 @@
 """Finding the images under a folder, and all else that lies there."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,18 +24,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def find_images(folder: Path) -> list[Path]:
-    return [folder / name for name in walk(folder).images]
+def is_junk(name: str) -> bool:
+    return name in JUNK
 
 
-def walk(folder: Path) -> Found:
+def walk(folder: Path, is_junk: Callable[[str], bool] = is_junk) -> Found:
     """Links are followed. Hidden files and what file managers leave behind are not even counted."""
     found = Found([], {})
-    _walk(folder, "", frozenset(), found)
+    _walk(folder, "", frozenset(), found, is_junk)
     return found
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[str], found: Found) -> None:
+def _walk(
+    folder: Path, prefix: str, ancestors: frozenset[str], found: Found, is_junk: Callable[[str], bool]
+) -> None:
     def skip(what: str, name: str) -> None:
         found.others.setdefault(what, []).append(name.rstrip("/"))
 
@@ -43,7 +46,7 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[str], found: Found) ->
         skip("links back to a folder above", prefix)
         return
     try:
-        listed = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in JUNK]
+        listed = [entry for entry in os.scandir(folder) if entry.name[0] != "." and not is_junk(entry.name)]
     except OSError as error:
         if prefix:
             skip(UNLISTABLE, prefix)
@@ -54,7 +57,7 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[str], found: Found) ->
         name = prefix + entry.name
         is_dead = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110 (which never raises)
         if not is_dead and entry.is_dir():
-            _walk(folder / entry.name, f"{name}/", ancestors | {resolved}, found)
+            _walk(folder / entry.name, f"{name}/", ancestors | {resolved}, found, is_junk)
         elif is_image_name(name) and (is_dead or entry.is_file()):
             found.images.append(name)  # A dead one is refused when it is read, as any missing image is.
         else:

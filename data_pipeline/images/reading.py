@@ -45,14 +45,12 @@ def as_seen(image: Image.Image, bit_depth: int | None = None) -> Image.Image:
     return _seen(image, Storage(), bit_depth, "A Pillow image")
 
 
-def decode(
-    image: ImageFile.ImageFile, bit_depth: int | None, path: Path, smallest: bool = False
-) -> Image.Image:
-    """Use up an image that `reading` gave. `smallest` lets a JPEG come at an eighth of its size."""
+def decode(image: ImageFile.ImageFile, bit_depth: int | None, path: Path, side: int = 0) -> Image.Image:
+    """Use up an image that `reading` gave. With `side`, a JPEG may come with sides as short as that."""
     large, stream = _is_large(image), image.fp
     assert stream is not None
-    if image.format in JPEG_FORMATS and (smallest or large):
-        image.draft(None, (1, 1) if smallest else (image.width // SHRINK, image.height // SHRINK))
+    if image.format in JPEG_FORMATS and (side or large):
+        image.draft(None, (side, side) if side else (image.width // SHRINK, image.height // SHRINK))
     with _READING_LARGE if large else nullcontext():
         seen = _seen(image, storage_of(image, partial(open_stream, stream)), bit_depth, path)
         image.close()

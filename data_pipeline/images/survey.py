@@ -12,15 +12,13 @@ import numpy as np
 from filelock import FileLock
 
 from fastecb.data_pipeline.atomic import discard_leftovers, replacing
-from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.inspection import inspect_image
-from fastecb.data_pipeline.workers import Track, no_progress, prefetch, usable_cores
+from fastecb.data_pipeline.images.reduced import ReducedCopies
+from fastecb.data_pipeline.workers import Track, prefetch, usable_cores
 
 FORMAT_VERSION = 2
-FAULTS_SHOWN = 20
 _COLUMNS = 4
-_CHUNK_BYTES = 2**18
 
 
 class Survey(NamedTuple):
@@ -37,27 +35,31 @@ def cache_folder(cache_dir: Path | None) -> Path:
     return (cache_dir or user_cache / "fastecb") / f"v{FORMAT_VERSION}"
 
 
-def check_images(splits: Splits, track: Track = no_progress, cache_dir: Path | None = None) -> Survey:
-    """Raise one error that names the images that cannot be read, with their list lines."""
-    if splits.survey:
-        return splits.survey
-    keys = [_key(paths, splits.bit_depth) for paths in splits.domains]
-    faults: dict[Path, InputError] = {}
-    tables = []
-    for name, paths, key in zip((splits.source_name, splits.target_name), splits.domains, keys, strict=True):
-        record = cache_folder(cache_dir) / f"{key}.npy"
-        with _taking_turns(record):
-            table = _recall(record, len(paths))
-            if table is None:
-                table, own_faults = _survey(paths, splits.bit_depth, f"Checking {name}", track)
-                faults |= own_faults
-                if not own_faults:
-                    _remember(record, table)
-        tables.append(table)
-    if faults:
-        raise InputError(_describe(faults, splits))
-    table = np.concatenate(tables)
-    return Survey(table[:, :2], table[:, 2].astype(bool), table[:, 3], keys)
+def survey_files(
+    paths: tuple[Path, ...],
+    bit_depth: int | None,
+    folder: Path,
+    copies: ReducedCopies | None,
+    description: str,
+    track: Track,
+) -> tuple[str, np.ndarray, dict[Path, InputError]]:
+    """Their key, a row of (width, height, is plain, digest) for each, and the errors of the unreadable."""
+    key, faults, cores = _key(paths, bit_depth), {}, usable_cores()
+    record = folder / f"{key}.npy"
+    with _taking_turns(record):
+        if (known := _recall(record, len(paths))) is not None:
+            return key, known, {}
+        table = np.zeros((len(paths), _COLUMNS), np.int64)
+        inspect = partial(inspect_image, bit_depth=bit_depth, copies=copies)
+        with closing(prefetch(inspect, paths, cores, ahead=8 * cores)) as rows:
+            for number, row in enumerate(track(rows, description, len(paths))):
+                if isinstance(row, InputError):
+                    faults[paths[number]] = row
+                else:
+                    table[number] = row
+        if not faults:
+            _remember(record, table)
+    return key, table, faults
 
 
 def _key(paths: tuple[Path, ...], bit_depth: int | None) -> str:
@@ -69,33 +71,6 @@ def _key(paths: tuple[Path, ...], bit_depth: int | None) -> str:
             # The change time catches a replacement that kept the size and the modification time.
             state.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns};".encode())
     return f"{files.hexdigest()[:16]}-{state.hexdigest()[:16]}"
-
-
-def _survey(
-    paths: tuple[Path, ...], bit_depth: int | None, description: str, track: Track
-) -> tuple[np.ndarray, dict[Path, InputError]]:
-    table, faults, cores = np.zeros((len(paths), _COLUMNS), np.int64), {}, usable_cores()
-    with closing(prefetch(partial(_row, bit_depth=bit_depth), paths, cores, ahead=8 * cores)) as rows:
-        for number, row in enumerate(track(rows, description, len(paths))):
-            if isinstance(row, InputError):
-                faults[paths[number]] = row
-            else:
-                table[number] = row
-    return table, faults
-
-
-def _row(path: Path, bit_depth: int | None) -> tuple[int, int, bool, int] | InputError:
-    seen = inspect_image(path, bit_depth)
-    if isinstance(seen, InputError):
-        return seen
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb", buffering=0) as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                digest.update(chunk)
-    except OSError as error:
-        return InputError(f"{path}: {error.strerror}")
-    return *seen, int.from_bytes(digest.digest()[:8], signed=True)
 
 
 def _same_files(record: Path) -> str:
@@ -127,16 +102,3 @@ def _remember(record: Path, table: np.ndarray) -> None:
             outdated.unlink()
         with replacing(record) as scratch, scratch.open("wb") as file:
             np.save(file, table)
-
-
-def _describe(faults: dict[Path, InputError], splits: Splits) -> str:
-    origins = {path: entry.origin for path, entry in splits.entries().items() if entry.origin}
-    images = len(set(splits.paths))
-    lines = [f"{len(faults)} of {images} images cannot be read:"]
-    for path, error in list(faults.items())[:FAULTS_SHOWN]:
-        lines.append(f"  {error} ({origins[path]})" if path in origins else f"  {error}")
-    if len(faults) > FAULTS_SHOWN:
-        lines.append(f"  and {len(faults) - FAULTS_SHOWN} more.")
-    if origins and any(paths and all(path in faults for path in paths) for paths in splits.domains):
-        lines.append("data.root must be the folder that these paths start from.")
-    return "\n".join(lines)

@@ -2,13 +2,12 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import asdict
+from typing import Any
 
-import numpy as np
 import torch
 
-from fastecb.data_pipeline.backends import Backend, choose_backend, open_backend
+from fastecb.data_pipeline.backends import REDUCED, Backend, choose_backend, open_backend
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.plan import Planner
@@ -22,29 +21,19 @@ from fastecb.engine.runs.task import as_path
 from fastecb.kernels.launch import CompileError, disable_kernels
 
 
-def make_planner(
-    config: Config,
-    splits: Splits,
-    world: World,
-    weights: Mapping[str, np.ndarray] | None = None,
-    draws: int = 0,
-    chosen: bool = False,
-    rationed: bool = False,
-) -> Planner:
+def make_planner(config: Config, splits: Splits, world: World, batches: int = 1, **stage: Any) -> Planner:
+    """A step draws `batches` batches from each set. `stage` holds the `Planner`'s options."""
     return Planner(
-        splits, config.seed, config.schedule.batch_size, config.data.image_size, world.rank, world.size,
-        augmentation=Augmentation(**asdict(config.augmentation)), weights=weights or {}, draws=draws,
-        chosen=chosen, rationed=rationed,
+        splits, config.seed, batches * config.schedule.batch_size, config.data.image_size, world.rank,
+        world.size, augmentation=Augmentation(**asdict(config.augmentation)), **stage,
     )  # fmt: skip
 
 
-def learners_planner(learner: Learner, splits: Splits) -> Planner:
+def learners_planner(learner: Learner, splits: Splits, **stage: Any) -> Planner:
     """With its method's draws, and its samplers as they stand."""
     weights = {name: values.numpy() for name, values in learner.sampling.items()}
-    method = learner.method
-    return make_planner(
-        learner.config, splits, learner.world, weights, method.random_draws, method.draws_chosen
-    )
+    own = {"weights": weights, "draws": learner.method.random_draws, "chosen": learner.method.draws_chosen}
+    return make_planner(learner.config, splits, learner.world, **own, **stage)
 
 
 def open_task_backend(
@@ -64,16 +53,14 @@ def open_task_backend(
     view_format = ViewFormat(data.image_size, world.device, dtype)
     name: str = data.backend
     if name == "auto" and reserved is None:
-        name = "pillow"  # each image is read once, so a cache would not repay its making
+        # Each image is read once, so a store would not repay its making.
+        name = "pillow" + (REDUCED if not recorded or recorded.endswith(REDUCED) else "")
     elif name == "auto":
-        name, reason = world.from_first(
-            lambda: (
-                (recorded, "this run began with it")
-                if recorded
-                else choose_backend(splits, view_format, reserved or 0)
-            )
-        )
-        observer.note(f"Data backend: {name}, as {reason}.")
+        name, reason = recorded, "this run began with it"
+        if not recorded:
+            name, reason = world.from_first(lambda: choose_backend(splits, view_format, reserved or 0))
+            name += REDUCED
+        observer.note(f"Data backend: {name.removesuffix(REDUCED)}, as {reason}.")
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     # A CPU's cores are busy training, and one worker keeps ahead of them.
     spare_cores = (

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.batch import Batch
+from fastecb.data_pipeline.datasets.splits import SETS
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.plan import SETS
 from fastecb.engine.config.schema import Config, Phase
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.declarations import (

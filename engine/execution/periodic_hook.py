@@ -7,9 +7,8 @@ import torch
 
 from fastecb.data_pipeline.backends import Backend
 from fastecb.data_pipeline.datasets.listing import NO_LABEL
-from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.data_pipeline.datasets.splits import SETS, ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.plan import SETS
 from fastecb.engine.evaluation.scoring import Reader, read_all
 from fastecb.engine.execution.declarations import ASKED
 from fastecb.engine.execution.hidden_state import refusing_hidden_state

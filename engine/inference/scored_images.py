@@ -6,19 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, left_out, some_of
 from fastecb.data_pipeline.datasets.lists import read_lists
 from fastecb.data_pipeline.datasets.sources import read_domain
 from fastecb.data_pipeline.datasets.splits import Splits, splits_of
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images.survey import check_images
 from fastecb.engine.config.schema import Config, DataConfig
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.own_split import recover_record
 from fastecb.engine.runs.split_record import SplitRecord
-from fastecb.engine.runs.task import as_path, locator_of, with_absolute_paths
+from fastecb.engine.runs.task import as_path, columns_of, locator_of, surveyed, with_absolute_paths
 
 # Naming one of these asks for the data as it is now, and not for the run's own split.
 _OTHER_DATA = ("target", "lists", "label_column", "image_column")
@@ -91,13 +89,11 @@ def _surveyed(entries: list[Entry], data: DataConfig, classes: tuple[str, ...], 
         raise InputError(f"The target {data.target} has no labels to score against: use `fastecb predict`.")
     listing = Listing(classes, [], [], entries, [], entries)
     splits = replace(splits_of(listing, locator_of(data), "", data.target, 0), bit_depth=data.bit_depth)
-    return replace(splits, survey=check_images(splits, observer.track, as_path(data.cache_dir)))
+    return surveyed(splits, data, observer.track)
 
 
 def _whole_domain(data: DataConfig, classes: tuple[str, ...], observer: Observer) -> list[Entry]:
-    domain = read_domain(
-        locator_of(data), data.target, Columns(data.image_column, data.label_column), classes
-    )
+    domain = read_domain(locator_of(data), data.target, columns_of(data), classes)
     loose = [member.name for member in domain.members if not member.class_name]
     for note in (*domain.notes, *left_out("images with no label", loose)):
         observer.warn(note)

@@ -13,6 +13,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.workers import Track, no_progress
 from fastecb.engine.config.schema import Config
 from fastecb.engine.runs.checkpoints import Progress
+from fastecb.engine.runs.earlier_listings import reader_for
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.split_record import FILE_NAME, SplitRecord
 from fastecb.engine.runs.storage import DamagedFile, read_description
@@ -49,7 +50,9 @@ def _digest(*parts: bytes) -> str:
 
 
 def fresh_progress(splits: Splits) -> Progress:
-    return Progress(splits.fingerprint(), digests=digests_of(splits), began_in_format_1=splits.as_format_1)
+    return Progress(
+        splits.fingerprint(), digests=digests_of(splits), began_in_format_1=splits.listing.validates_on_copies
+    )
 
 
 def stored_identity(folder: RunFolder) -> Identity | None:
@@ -97,7 +100,7 @@ def check_same_data(identity: Identity, splits: Splits, folder: RunFolder) -> No
 def load_own_task(folder: RunFolder, config: Config, track: Track = no_progress) -> Splits:
     """The split of the run in `folder`, read from where `config` says that its data now lies."""
     identity = stored_identity(folder)
-    splits = load_task(config, track, as_format_1=bool(identity and identity.get("began_in_format_1")))
+    splits = load_task(config, track, reader_for(folder.path, 1 if began_in_format_1(folder) else 3))
     if identity:
         check_same_data(identity, splits, folder)
     return splits

@@ -1,17 +1,21 @@
 """From a run's `data` settings to its splits."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.digits import DIGITS, digits_folder
 from fastecb.data_pipeline.datasets.in_memory import is_dataset, store_dataset
+from fastecb.data_pipeline.datasets.listing import Listing
 from fastecb.data_pipeline.datasets.locating import Locator
-from fastecb.data_pipeline.datasets.splits import Splits, load_splits
-from fastecb.data_pipeline.images.survey import cache_folder, check_images
+from fastecb.data_pipeline.datasets.sheet import with_sheet
+from fastecb.data_pipeline.datasets.sources import read_listing
+from fastecb.data_pipeline.datasets.splits import Splits, splits_of
+from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress
 from fastecb.engine.config.schema import Config, DataConfig
 
@@ -36,21 +40,35 @@ def locator_of(data: DataConfig) -> Locator:
     return Locator(root or Path(), _datasets_folder(data.cache_dir))
 
 
-def list_task(config: Config, *, as_format_1: bool = False) -> Splits:
-    """No image is opened, so copies of labelled images are still among those to be scored."""
+def columns_of(data: DataConfig) -> Columns:
+    return Columns(data.image_column, data.label_column)
+
+
+def read_task(config: Config) -> Listing:
     data, locator = config.data, locator_of(config.data)
-    splits = load_splits(
-        locator.root, as_path(data.lists), data.source, data.target, data.shots, config.seed,
-        columns=Columns(data.image_column, data.label_column), stored=locator.stored, as_format_1=as_format_1,
-        sheet=as_path(data.labels),
-    )  # fmt: skip
+    listing = read_listing(
+        locator, as_path(data.lists), data.sources, data.target, data.shots, config.seed, columns_of(data)
+    )
+    return with_sheet(listing, sheet, locator) if (sheet := as_path(data.labels)) else listing
+
+
+def list_task(config: Config, read: Callable[[Config], Listing] = read_task) -> Splits:
+    """No image is opened, so copies of labelled images are still among those to be scored."""
+    data = config.data
+    splits = splits_of(read(config), locator_of(data), "+".join(data.sources), data.target, data.shots)
     return replace(splits, bit_depth=data.bit_depth)
 
 
-def load_task(config: Config, track: Track = no_progress, *, as_format_1: bool = False) -> Splits:
+def surveyed(splits: Splits, data: DataConfig, track: Track = no_progress) -> Splits:
     """With every image read once, or known from an earlier start."""
-    splits = list_task(config, as_format_1=as_format_1)
-    splits = splits.without_copies(check_images(splits, track, as_path(config.data.cache_dir)))
+    reduced_for = data.image_size if data.backend == "auto" else None
+    return replace(splits, survey=check_images(splits, track, as_path(data.cache_dir), reduced_for))
+
+
+def load_task(
+    config: Config, track: Track = no_progress, read: Callable[[Config], Listing] = read_task
+) -> Splits:
+    splits = surveyed(list_task(config, read), config.data, track).without_copies()
     return splits.without_shots() if config.data.active else splits
 
 

@@ -16,6 +16,7 @@ from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.registry import choose, needs_vit
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.earlier_listings import reader_for
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.own_split import began_in_format_1, stored_identity
 from fastecb.engine.runs.storage import DamagedFile
@@ -76,7 +77,7 @@ def _finished(jobs: list[Job], observer: Observer) -> set[Job]:
             by_split[repr(job.config.data), job.config.seed, began_in_format_1(job.folder)].append(job)
     finished: set[Job] = set()
     for (_, _, as_format_1), sharers in observer.track(by_split.items(), "Checking runs", len(by_split)):
-        splits = load_task(sharers[0].config, observer.track, as_format_1=as_format_1)
+        splits = load_task(sharers[0].config, observer.track, reader_for(Path(), 1 if as_format_1 else 3))
         finished |= {job for job in sharers if finished_result(job.folder, job.config, splits)}
     return finished
 

@@ -1,7 +1,7 @@
 """A warm-up with a head start: the teacher's reading, its lesson, and the images that each step draws."""
 
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from fastecb.data_pipeline.backends import Backend
-from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.data_pipeline.datasets.splits import SETS, ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.survey import cache_folder
-from fastecb.data_pipeline.plan import SETS, Planner
-from fastecb.engine.config.schema import with_values
+from fastecb.data_pipeline.plan import Planner
 from fastecb.engine.evaluation.scoring import read_all
 from fastecb.engine.execution.feeding import make_planner
 from fastecb.engine.execution.learner import Learner
@@ -127,12 +126,12 @@ class HeadStart:
 
     def planner(self, step: int) -> Planner:
         """For the stage that this step of the warm-up is in."""
-        config, splits = self._learner.config, self._splits
-        as_one = replace(splits, source=pooled(splits), labeled_target=splits.source.take(np.arange(0)))
-        rows = {"schedule.batch_size": BATCHES_PER_STEP * config.schedule.batch_size}
-        weights = self._weights(taught=step >= config.schedule.warmup_steps)
-        world = self._learner.world
-        return make_planner(with_values(config, rows), as_one, world, {"source": weights}, rationed=True)
+        config, world = self._learner.config, self._learner.world
+        weights = {"pooled": self._weights(taught=step >= config.schedule.warmup_steps)}
+        return make_planner(
+            config, self._splits, world, BATCHES_PER_STEP,
+            stream=0, unlabeled=False, pooled=True, weights=weights, rationed=True,
+        )  # fmt: skip
 
     def _weights(self, *, taught: bool) -> np.ndarray:
         source, shots = len(self._splits.source), len(self._splits.labeled_target)

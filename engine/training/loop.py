@@ -138,7 +138,7 @@ class Loop:
         start, stop = progress.step, self.config.steps(phase)
         if start >= stop:
             return
-        with self.backend.feed(self._planner(), phase, start, stop, learner.views(phase)) as feed:
+        with self.backend.feed(self._planner(), start, stop, learner.views(phase)) as feed:
             self._load(feed, stop)
             stepper, progress.step_check[phase] = checked_stepper(
                 learner, phase, start, feed.batch, feed.render, self._warn
@@ -173,7 +173,8 @@ class Loop:
     def _planner(self) -> Planner:
         if self._head_start and self.progress.phase == "warmup":
             return self._head_start.planner(self.progress.step)
-        return learners_planner(self.learner, self.backend.splits)
+        adapting = self.progress.phase == "adapt"
+        return learners_planner(self.learner, self.backend.splits, stream=int(adapting), unlabeled=adapting)
 
     def _load(self, feed: Feed, stop: int) -> None:
         """Make the next step ready, or stop before it."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fastecb.data_pipeline.datasets.splits import SETS
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.plan import SETS
 from fastecb.engine.config.schema import Config, inheriting
 from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.execution.declarations import is_of_base_module

@@ -15,6 +15,7 @@ from fastecb.engine.distributed.world import World
 from fastecb.engine.models.building import load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import MOMENTUM, Checkpoint
+from fastecb.engine.runs.earlier_listings import reader_for
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.own_split import (
     began_in_format_1,
@@ -37,7 +38,9 @@ def open_task(folder: RunFolder, config: Config, world: World, observer: Observe
         lender = config.schedule.warmup_from
         return began_in_format_1(RunFolder(lender) if lender and not stored_identity(folder) else folder)
 
-    splits = load_task(config, observer.track, as_format_1=world.from_first(is_of_format_1))
+    splits = load_task(
+        config, observer.track, reader_for(folder.path, 1 if world.from_first(is_of_format_1) else 3)
+    )
     for note in splits.notes:
         observer.warn(note)
     return splits

@@ -12,6 +12,7 @@ from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.preview import to_pixels
 from fastecb.data_pipeline.views import PAPER_VIEWS
 
+WARMUP = {"stream": 0, "unlabeled": False}
 CPU = torch.device("cpu")
 # Four of each image, out of order.
 MANY_VIEWS = (
@@ -39,9 +40,9 @@ def snapshot(batch):
     return {name: tensor.clone() for name, tensor in batch.tensors().items()}
 
 
-def batches(backend, planner, start, stop, phase="adapt", views=PAPER_VIEWS):
+def batches(backend, planner, start, stop, views=PAPER_VIEWS):
     made = []
-    with backend.feed(planner, phase, start, stop, views) as feed:
+    with backend.feed(planner, start, stop, views) as feed:
         for _ in range(start, stop):
             feed.load()
             feed.render()

@@ -1,4 +1,5 @@
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.views import ALL_VIEWS, PAPER_VIEWS, Augmentation, is_labeled
 from fastecb.kernels.augment.operations import Operation
+from tests.data_pipeline.feeds import WARMUP
 
 
 def columns(plan):
@@ -18,15 +20,15 @@ def columns(plan):
     return [*labeled, plan.unlabeled, plan.crops["weak"], *strong]
 
 
-def test_a_plan_depends_on_the_seed_phase_and_step_alone(splits):
+def test_a_plan_depends_on_the_seed_stage_and_step_alone(splits):
     planner = Planner(splits, 1, 8, 224)
-    in_order = [columns(planner.plan("adapt", step)) for step in range(9)]
+    in_order = [columns(planner.plan(step)) for step in range(9)]
     for step in (8, 2, 5):
-        np.testing.assert_equal(columns(Planner(splits, 1, 8, 224).plan("adapt", step)), in_order[step])
+        np.testing.assert_equal(columns(Planner(splits, 1, 8, 224).plan(step)), in_order[step])
     others = (
-        planner.plan("warmup", 0),
-        planner.plan("adapt", 1),
-        Planner(splits, 2, 8, 224).plan("adapt", 0),
+        Planner(splits, 1, 8, 224, **WARMUP).plan(0),
+        planner.plan(1),
+        Planner(splits, 2, 8, 224).plan(0),
     )
     for other in map(columns, others):
         assert not np.array_equal(other[0], in_order[0][0])
@@ -34,38 +36,44 @@ def test_a_plan_depends_on_the_seed_phase_and_step_alone(splits):
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-@pytest.mark.parametrize("phase", ["warmup", "adapt"])
-def test_ranks_share_out_the_one_plan(splits, ranks, phase):
+@pytest.mark.parametrize("stage", [WARMUP, {}])
+def test_ranks_share_out_the_one_plan(splits, ranks, stage):
     for step in (0, 7):
-        shares = [columns(Planner(splits, 1, 8, 224, rank, ranks).plan(phase, step)) for rank in range(ranks)]
+        shares = [
+            columns(Planner(splits, 1, 8, 224, rank, ranks, **stage).plan(step)) for rank in range(ranks)
+        ]
         joined = [np.concatenate(parts) for parts in zip(*shares, strict=True)]
-        np.testing.assert_equal(joined, columns(Planner(splits, 1, 8, 224).plan(phase, step)))
+        np.testing.assert_equal(joined, columns(Planner(splits, 1, 8, 224, **stage).plan(step)))
 
 
 def test_a_set_is_read_without_replacement_and_then_reshuffled(splits):
-    planner = Planner(splits, 1, 8, 224)
-    first, second = np.reshape([planner.plan("warmup", step).labeled[:8] for step in range(6)], (2, 24))
+    planner = Planner(splits, 1, 8, 224, **WARMUP)
+    first, second = np.reshape([planner.plan(step).labeled[:8] for step in range(6)], (2, 24))
     assert len(splits.source) == 27
     assert len(set(first)) == len(set(second)) == 24
     assert set(first) != set(second)
 
 
 def test_a_set_smaller_than_the_batch_is_repeated_evenly(splits):
-    assert sorted(np.bincount(Planner(splits, 1, 8, 224).plan("adapt", 3).labels[8:])) == [2, 3, 3]
+    assert sorted(np.bincount(Planner(splits, 1, 8, 224).plan(3).labels[8:])) == [2, 3, 3]
 
 
 def test_rows_come_from_their_own_sets_with_their_own_labels(splits):
     planner = Planner(splits, 1, 8, 224)
-    plan = planner.plan("adapt", 4)
+    plan = planner.plan(4)
     paths = [splits.paths[number] for number in (*plan.labeled, *plan.unlabeled)]
     for start, images in ((0, splits.source), (8, splits.labeled_target), (16, splits.unlabeled)):
         assert set(paths[start : start + 8]) <= set(images.paths)
     assert [splits.classes[label] for label in plan.labels] == [path.parent.name for path in paths[:16]]
-    assert [len(planner.plan("warmup", 4).images(view)) for view in PAPER_VIEWS] == [16, 0, 0]
+    assert [len(Planner(splits, 1, 8, 224, **WARMUP).plan(4).images(view)) for view in PAPER_VIEWS] == [
+        16,
+        0,
+        0,
+    ]
 
 
 def test_draws_span_the_papers_ranges(splits):
-    plan = Planner(splits, 1, 4096, 224).plan("adapt", 0)
+    plan = Planner(splits, 1, 4096, 224).plan(0)
     strong = plan.distortions["strong"]
     np.testing.assert_allclose(
         np.bincount(strong.operations.ravel()) / strong.operations.size, [1 / 14] * 14, rtol=0.1
@@ -84,22 +92,22 @@ def test_draws_span_the_papers_ranges(splits):
 
 
 @pytest.mark.parametrize(
-    ("shots", "phase", "rank", "ranks", "expected"),
+    ("shots", "stage", "rank", "ranks", "expected"),
     [
-        (1, "adapt", 0, 1, "693d1c2d85d483a8"),
-        (1, "warmup", 0, 1, "5d280e5e62cad109"),
-        (1, "adapt", 1, 2, "28900afe68abe82b"),
-        (0, "adapt", 0, 1, "f4a90fb49b32f6bd"),
-        (0, "warmup", 3, 4, "269cbbd5a1d0c163"),
+        (1, {}, 0, 1, "693d1c2d85d483a8"),
+        (1, WARMUP, 0, 1, "5d280e5e62cad109"),
+        (1, {}, 1, 2, "28900afe68abe82b"),
+        (0, {}, 0, 1, "f4a90fb49b32f6bd"),
+        (0, WARMUP, 3, 4, "269cbbd5a1d0c163"),
     ],
 )
-def test_default_plans_are_those_that_format_1_runs_drew(root, shots, phase, rank, ranks, expected):
+def test_default_plans_are_those_that_format_1_runs_drew(root, shots, stage, rank, ranks, expected):
     planner, digest = (
-        Planner(load_splits(root, None, "a", "b", shots, 1), 3, 8, 224, rank, ranks),
+        Planner(load_splits(root, None, "a", "b", shots, 1), 3, 8, 224, rank, ranks, **stage),
         hashlib.sha256(),
     )
     for step in (0, 1, 7, 49999):
-        plan = planner.plan(phase, step)
+        plan = planner.plan(step)
         for array in (
             plan.labeled,
             plan.labels,
@@ -111,15 +119,25 @@ def test_default_plans_are_those_that_format_1_runs_drew(root, shots, phase, ran
     assert digest.hexdigest()[:16] == expected
 
 
+def test_a_pooled_stage_draws_as_if_all_three_sets_were_the_source(splits):
+    weights = np.arange(len(splits.pooled)) % 4
+    options = {"rationed": True, **WARMUP}
+    as_one = replace(splits, source=splits.pooled, labeled_target=splits.source.take(np.arange(0)))
+    expected = Planner(as_one, 1, 8, 28, weights={"source": weights}, **options).plan(5)
+    plan = Planner(splits, 1, 8, 28, pooled=True, weights={"pooled": weights}, **options).plan(5)
+    np.testing.assert_equal(vars(plan), vars(expected))
+    assert weights[plan.labeled_indices].all()
+
+
 def draws_of(plan, view):
     return [plan.crops[view], *plan.distortions.get(view, ())]
 
 
 def test_each_view_has_draws_of_its_own_whatever_else_is_asked_for(splits):
     planner = Planner(splits, 1, 8, 224)
-    together = planner.plan("adapt", 2, ALL_VIEWS[::-1])
+    together = planner.plan(2, ALL_VIEWS[::-1])
     for view in ALL_VIEWS:
-        np.testing.assert_equal(draws_of(planner.plan("adapt", 2, [view]), view), draws_of(together, view))
+        np.testing.assert_equal(draws_of(planner.plan(2, [view]), view), draws_of(together, view))
         assert len(together.crops[view]) == (16 if is_labeled(view) else 8)
     random_crops = [crops for view, crops in together.crops.items() if "plain" not in view]
     sets = [rows.tobytes() for crops in random_crops for rows in crops.reshape(-1, 8, 3)]
@@ -131,7 +149,7 @@ def test_each_view_has_draws_of_its_own_whatever_else_is_asked_for(splits):
 def test_further_views_weighted_rows_and_draws_are_the_same_on_any_number_of_ranks(splits, ranks):
     def by_set(rank, ranks):
         weights = {"source": np.arange(27), "unlabeled": np.arange(15) % 3}
-        plan = Planner(splits, 1, 8, 224, rank, ranks, weights=weights, draws=3).plan("adapt", 5, ALL_VIEWS)
+        plan = Planner(splits, 1, 8, 224, rank, ranks, weights=weights, draws=3).plan(5, ALL_VIEWS)
         arrays = [plan.labeled_indices, plan.unlabeled_indices, plan.draws]
         arrays += [array for view in ALL_VIEWS for array in draws_of(plan, view)]
         return [rows for array in arrays for rows in np.split(array, len(array) * ranks // 8)]
@@ -141,7 +159,7 @@ def test_further_views_weighted_rows_and_draws_are_the_same_on_any_number_of_ran
 
 
 def test_indices_number_each_set_with_the_labelled_target_after_the_source(splits):
-    plan = Planner(splits, 1, 8, 224).plan("adapt", 4)
+    plan = Planner(splits, 1, 8, 224).plan(4)
     labeled = splits.source.paths + splits.labeled_target.paths
     assert [labeled[index] for index in plan.labeled_indices] == [splits.paths[n] for n in plan.labeled]
     unlabeled = [splits.unlabeled.paths[index] for index in plan.unlabeled_indices]
@@ -150,18 +168,18 @@ def test_indices_number_each_set_with_the_labelled_target_after_the_source(split
 
 def test_draws_are_uniform_and_stay_inside_the_unit_interval_in_float32(splits):
     planner = Planner(splits, 1, 4096, 224, draws=25)
-    draws = planner.plan("adapt", 0).draws
+    draws = planner.plan(0).draws
     assert np.array_equal(draws.astype(np.float32), draws)
     assert 0 < draws.min() < draws.max() < 1
     np.testing.assert_allclose(np.histogram(draws, 10, (0, 1))[0], draws.size / 10, rtol=0.05)
-    assert not np.array_equal(planner.plan("adapt", 1).draws, draws)
-    assert not np.array_equal(planner.plan("warmup", 0).draws, draws)
+    assert not np.array_equal(planner.plan(1).draws, draws)
+    assert not np.array_equal(Planner(splits, 1, 4096, 224, draws=25, **WARMUP).plan(0).draws, draws)
 
 
 def test_each_setting_changes_its_own_draws_alone(splits):
     def drawn(view, **settings):
         planner = Planner(splits, 1, 256, 224, augmentation=Augmentation(**settings))
-        return draws_of(planner.plan("adapt", 0, [view]), view)
+        return draws_of(planner.plan(0, [view]), view)
 
     for view in ("strong", "labeled_strong2"):
         crops, operations, magnitudes, cutouts = drawn(view)

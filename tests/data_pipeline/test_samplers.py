@@ -27,22 +27,24 @@ def test_each_rationed_pass_draws_every_image_its_share_to_within_one(seed):
     assert (np.diff(draws) < 0).any(1).all()  # shuffled
 
 
-def test_a_weighted_set_depends_on_the_seed_phase_and_step_and_leaves_the_others_alone(splits):
-    def rows(seed=1, phase="adapt", step=3):
+def test_a_weighted_set_depends_on_the_seed_stage_and_step_and_leaves_the_others_alone(splits):
+    def rows(seed=1, stream=1, step=3):
         return (
-            Planner(splits, seed, 8, 28, weights={"source": np.ones(27)}).plan(phase, step).labeled.tolist()
+            Planner(splits, seed, 8, 28, weights={"source": np.ones(27)}, stream=stream)
+            .plan(step)
+            .labeled.tolist()
         )
 
     assert rows() == rows()
-    assert all(other[:8] != rows()[:8] for other in (rows(seed=2), rows(phase="warmup"), rows(step=4)))
-    assert rows()[8:] == Planner(splits, 1, 8, 28).plan("adapt", 3).labeled[8:].tolist()
+    assert all(other[:8] != rows()[:8] for other in (rows(seed=2), rows(stream=0), rows(step=4)))
+    assert rows()[8:] == Planner(splits, 1, 8, 28).plan(3).labeled[8:].tolist()
 
 
 def test_a_planner_keeps_the_weights_that_it_was_given(splits):
     weights = {"source": np.eye(27)[4], "labeled_target": np.eye(3)[2], "unlabeled": np.eye(15)[14]}
     planner = Planner(splits, 1, 2, 28, weights=weights)
     weights["source"][:] = 1
-    plan = planner.plan("adapt", 0)
+    plan = planner.plan(0)
     assert (plan.labeled_indices.tolist(), plan.unlabeled_indices.tolist()) == ([4, 4, 29, 29], [14, 14])
 
 
@@ -50,7 +52,7 @@ def test_a_set_with_no_images_takes_its_empty_weights(root):
     planner = Planner(
         load_splits(root, None, "a", "b", 0, 1), 1, 4, 28, weights={"labeled_target": np.ones(0)}
     )
-    assert len(planner.plan("adapt", 0).labeled) == 4
+    assert len(planner.plan(0).labeled) == 4
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,18 @@ from torchvision.transforms import functional
 
 from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline import backends
+from fastecb.data_pipeline.backends.geometry import cutout_boxes
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.augment import distort
-from fastecb.data_pipeline.images.geometry import cutout_boxes
 from fastecb.data_pipeline.images.reading import open_image
 from fastecb.data_pipeline.plan import Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS, Augmentation
 from fastecb.kernels.augment.operations import Operation
 from tests.data_pipeline.feeds import (
     CPU,
+    WARMUP,
     OneOperation,
     assert_same,
     backend_for,
@@ -38,7 +39,7 @@ def planner(splits):
 
 def test_pillows_views_are_torchvisions_in_float64(splits, planner):
     (batch,) = batches(backend_for("pillow", splits, dtype=torch.float64), planner, 5, 6)
-    plan = planner.plan("adapt", 5)
+    plan = planner.plan(5)
     assert batch["labels"].tolist() == plan.labels.tolist()
     for view in PAPER_VIEWS:
         for row, (flip, top, left) in enumerate(plan.crops[view].tolist()):
@@ -53,7 +54,7 @@ def test_pillows_views_are_torchvisions_in_float64(splits, planner):
 
 
 def test_cutout_boxes_are_what_pillow_paints(splits):
-    drawn = OneOperation(Operation.IDENTITY, splits, 1, 200, 28).plan("adapt", 0).distortions["strong"]
+    drawn = OneOperation(Operation.IDENTITY, splits, 1, 200, 28).plan(0).distortions["strong"]
     sizes = np.random.default_rng(0).integers(1, 90, size=(200, 2))
     for row, box in enumerate(cutout_boxes(drawn, sizes)):
         black = Image.new("RGB", tuple(sizes[row].tolist()))
@@ -79,7 +80,11 @@ def test_ranks_and_fewer_views_keep_the_same_draws(splits, planner, name):
         assert_same(fewer, {key: whole[key] for key in ("labels", *indices, *views)})
     (second,) = batches(backend, Planner(splits, 1, 4, 28, rank=1, world_size=2), 2, 3)
     assert_same(second, {key: rows[[2, 3, 6, 7][: len(rows) // 2]] for key, rows in whole.items()})
-    assert set(batches(backend, planner, 0, 1, "warmup")[0]) == {"labeled", "labels", "labeled_indices"}
+    assert set(batches(backend, Planner(splits, 1, 4, 28, **WARMUP), 0, 1)[0]) == {
+        "labeled",
+        "labels",
+        "labeled_indices",
+    }
 
 
 @every_backend
@@ -88,7 +93,7 @@ def test_a_batch_keeps_its_addresses_and_evaluation_does_not_disturb_it(root, na
     backend, planner = backend_for(name, splits, dtype=torch.bfloat16), Planner(splits, 1, 4, 28)
     random_state, threads = torch.get_rng_state(), set(threading.enumerate())
     expected, test_views = batches(backend, planner, 0, 2), evaluation_views(backend, splits.test)
-    with backend.feed(planner, "adapt", 0, 100, PAPER_VIEWS) as feed:
+    with backend.feed(planner, 0, 100, PAPER_VIEWS) as feed:
         addresses = [tensor.data_ptr() for tensor in feed.batch.tensors().values()]
         for step in range(2):
             feed.load()
@@ -151,7 +156,7 @@ def test_a_file_that_stops_dali_during_a_run_is_named(splits, planner, damage):
     path.write_bytes(path.read_bytes().replace(b"\xff\xdb", b"\0\xff\xdb", 1) if damage != "emptied" else b"")
     cause = "the file is empty" if damage == "emptied" else "DALI cannot decode it.*data.backend=cache"
     with pytest.raises(InputError, match=f"{path}: {cause}"):
-        batches(backend, planner, 0, 1, "warmup")
+        batches(backend, Planner(splits, 1, 4, 28, **WARMUP), 0, 1)
 
 
 @needs_dali

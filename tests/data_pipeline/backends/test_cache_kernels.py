@@ -7,10 +7,10 @@ import torch
 from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline import backends
 from fastecb.data_pipeline.backends.cache import CacheBackend
+from fastecb.data_pipeline.backends.store import Store
 from fastecb.data_pipeline.backends.upload import STEPS_AHEAD
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import load_splits
-from fastecb.data_pipeline.images.store import Store
 from fastecb.data_pipeline.plan import Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS
 from fastecb.kernels.launch import record_launches
@@ -50,7 +50,7 @@ def test_rendering_is_one_launch_per_view_and_six_for_all_strong_ones(splits, vi
     view_format = ViewFormat(28, torch.device("meta"), torch.bfloat16)
     backend = CacheBackend(splits, view_format, 0, Store(splits, 28, None), resident=False)
     planner = Planner(splits, 1, 4, 28, draws=2)
-    with backend.feed(planner, "adapt", 0, 1, views) as feed, record_launches() as launches:
+    with backend.feed(planner, 0, 1, views) as feed, record_launches() as launches:
         feed.render()
     assert len(launches) == count
 
@@ -92,7 +92,7 @@ def test_a_graph_replays_each_step_while_the_host_runs_ahead(splits, name, reser
     expected = batches(backend, planner, 0, turn, views=views)
     expected += batches(backend, weighted, turn, steps, views=views)
     replayed = []
-    with backend.feed(planner, "adapt", 0, steps, views) as feed:
+    with backend.feed(planner, 0, steps, views) as feed:
         feed.render()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):

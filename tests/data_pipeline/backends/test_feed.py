@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastecb.data_pipeline.backends import base
+from fastecb.data_pipeline.backends import decoder
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.augment import distort, flip_and_crop
 from fastecb.data_pipeline.images.reading import evaluation_view, open_image, resize_to_square
@@ -15,6 +15,7 @@ from fastecb.data_pipeline.preview import to_pixels
 from fastecb.data_pipeline.views import Augmentation, is_plain, is_strong
 from tests.data_pipeline.feeds import (
     MANY_VIEWS,
+    WARMUP,
     assert_same,
     backend_for,
     batches,
@@ -41,7 +42,7 @@ def expected_view(path, plan, view, row, size):
 def test_every_view_is_its_own_draws_applied_to_its_own_image(splits, name, weak_apart, strong_apart):
     planner = Planner(splits, 1, 4, 42)
     (batch,) = batches(backend_for(name, splits, 42), planner, 3, 4, views=MANY_VIEWS)
-    plan = planner.plan("adapt", 3, MANY_VIEWS)
+    plan = planner.plan(3, MANY_VIEWS)
     for view in MANY_VIEWS:
         paths = [splits.paths[number] for number in plan.images(view)]
         expected = np.array([expected_view(path, plan, view, row, 42) for row, path in enumerate(paths)], int)
@@ -53,17 +54,17 @@ def test_every_view_is_its_own_draws_applied_to_its_own_image(splits, name, weak
 
 def test_an_image_is_decoded_once_for_all_of_its_views(splits, monkeypatch):
     opened = []
-    monkeypatch.setattr(base, "open_image", lambda path, depth: opened.append(path) or open_image(path))
+    monkeypatch.setattr(decoder, "open_image", lambda path, depth: opened.append(path) or open_image(path))
     batches(backend_for("pillow", splits), Planner(splits, 1, 4, 28), 0, 1, views=MANY_VIEWS)
     assert len(opened) == 3 * 4
 
 
 def test_warm_up_has_the_labelled_views_alone_and_an_unknown_view_is_refused(splits):
-    backend, planner = backend_for("pillow", splits), Planner(splits, 1, 4, 28)
-    (batch,) = batches(backend, planner, 0, 1, "warmup", ("labeled_strong", "strong2"))
+    backend, planner = backend_for("pillow", splits), Planner(splits, 1, 4, 28, **WARMUP)
+    (batch,) = batches(backend, planner, 0, 1, ("labeled_strong", "strong2"))
     assert set(batch) == {"labeled", "labeled_strong", "labels", "labeled_indices"}
     with pytest.raises(InputError, match="no view 'stong'"):
-        batches(backend, planner, 0, 1, "warmup", ("stong",))
+        batches(backend, planner, 0, 1, ("stong",))
 
 
 @every_backend
@@ -80,11 +81,11 @@ def test_with_everything_switched_off_every_view_is_the_evaluation_view(splits, 
 )
 def test_a_batch_has_its_draws_and_tells_the_sets_apart(splits, views, draws):
     planner = Planner(splits, 1, 4, 28, rank=1, world_size=2, draws=3)
-    with backend_for("cache", splits, dtype=views).feed(planner, "adapt", 7, 8) as feed:
+    with backend_for("cache", splits, dtype=views).feed(planner, 7, 8) as feed:
         feed.load()
     batch = feed.batch
     assert (batch.draws.shape, batch.draws.dtype) == ((2, 3), draws)
-    assert batch.draws.tolist() == planner.plan("adapt", 7).draws.tolist()
+    assert batch.draws.tolist() == planner.plan(7).draws.tolist()
     assert (batch.source_rows, batch.target_rows) == (slice(0, 2), slice(2, 4))
 
 
@@ -94,7 +95,7 @@ def test_a_restart_gives_the_new_planners_steps_in_the_same_buffers(splits, name
     first = Planner(splits, 1, 4, 28, draws=2)
     second = Planner(splits, 1, 4, 28, draws=2, weights={"unlabeled": np.arange(15), "source": np.ones(27)})
     expected, test_views = batches(backend, second, 1, 4), evaluation_views(backend, splits.test)
-    with backend.feed(first, "adapt", 0, 100) as feed:
+    with backend.feed(first, 0, 100) as feed:
         addresses = [tensor.data_ptr() for tensor in feed.batch.tensors().values()]
         feed.load()
         for step in (1, 2, 3):
@@ -115,7 +116,7 @@ def test_a_restart_gives_the_new_planners_steps_in_the_same_buffers(splits, name
 @needs_dali
 def test_a_restart_builds_no_new_dali_pipeline(splits, monkeypatch):
     planner = Planner(splits, 1, 4, 28)
-    with backend_for("dali", splits).feed(planner, "adapt", 0, 100, ("weak",)) as feed:
+    with backend_for("dali", splits).feed(planner, 0, 100, ("weak",)) as feed:
         feed.load()
         feed.render()
         expected = snapshot(feed.batch)

@@ -1,5 +1,7 @@
 """Trees of empty files, which are enough where no image is opened."""
 
+from fastecb.data_pipeline.datasets.walking import walk
+
 CLASSES = ("bike", "mug", "pen")
 
 
@@ -19,3 +21,7 @@ def described(splits):
     return splits.classes, [
         (one.paths, None if one.labels is None else one.labels.tolist()) for one in images
     ]
+
+
+def find_images(folder):
+    return [folder / name for name in walk(folder).images]

@@ -6,6 +6,9 @@ import pytest
 
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.config.schema import Config, DataConfig
+from fastecb.engine.runs.earlier_listings import reader_for
+from fastecb.engine.runs.task import list_task
 from tests.data_pipeline.datasets.layouts import CLASSES, class_folders, described, touch
 
 
@@ -239,6 +242,7 @@ def test_a_domain_is_found_however_its_accents_are_spelt(tmp_path, name, typed, 
 def test_a_run_of_format_1_reads_its_folders_as_it_did(tmp_path):
     class_folders(tmp_path, "a/train", "a/val", "b/train", "b/val")
     touch(tmp_path, "a/train/mug/new.hif")
-    splits = load_splits(tmp_path, None, "a", "b", 1, 1, as_format_1=True)
+    config = Config(seed=1, data=DataConfig(root=str(tmp_path), source="a", target="b", shots=1))
+    splits = list_task(config, reader_for(tmp_path, 1))
     assert (splits.classes, len(splits.source)) == (("train", "val"), 24)
     assert splits.fingerprint() == "35776859638e1b38"  # as commit f331a90 gives it

@@ -4,9 +4,9 @@ import pytest
 from PIL import Image
 
 from fastecb.data_pipeline.datasets.splits import load_splits
-from fastecb.data_pipeline.datasets.walking import find_images
 from fastecb.data_pipeline.plan import Planner
 from fastecb.kernels.augment.operations import Operation
+from tests.data_pipeline.datasets.layouts import find_images
 from tests.data_pipeline.feeds import (
     OneOperation,
     assert_same,

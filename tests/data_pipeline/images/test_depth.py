@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastecb.data_pipeline import check_images
+from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import as_seen, evaluation_view, open_image

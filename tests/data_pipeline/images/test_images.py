@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from fastecb.data_pipeline import check_images
+from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import evaluation_view, open_image

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.workload import Workload
-from fastecb.data_pipeline.images.store import store_bytes
+from fastecb.data_pipeline.backends.store import store_bytes
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.step_check import checked_stepper

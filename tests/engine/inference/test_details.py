@@ -13,12 +13,12 @@ from PIL import Image
 from torchvision import transforms
 
 import fastecb as api
-from fastecb.data_pipeline.datasets.walking import find_images
 from fastecb.data_pipeline.images.reading import MEAN, STD, evaluation_view
 from fastecb.engine.inference.deployed import DeployedModel, write_model
 from fastecb.engine.inference.novelty import as_references, distance_to_nearest
 from fastecb.engine.runs.folder import RunFolder
 from tests import toy
+from tests.data_pipeline.datasets.layouts import find_images
 from tests.engine.commands import fastecb
 
 

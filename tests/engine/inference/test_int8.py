@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import fastecb as api
-from fastecb.data_pipeline.datasets.walking import find_images
 from fastecb.data_pipeline.images.reading import evaluation_view, open_image
 from fastecb.engine.inference import export
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.int8 import draw_samples
+from tests.data_pipeline.datasets.layouts import find_images
 from tests.engine.commands import fastecb
 from tests.engine.inference.test_export import documented_classifier
 

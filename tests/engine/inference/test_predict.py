@@ -13,11 +13,11 @@ import torch
 from PIL import ExifTags, Image
 
 import fastecb as api
-from fastecb.data_pipeline.datasets.walking import find_images
 from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.task import load_task
 from tests import toy
+from tests.data_pipeline.datasets.layouts import find_images
 from tests.engine.commands import fastecb
 
 

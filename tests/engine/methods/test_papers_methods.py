@@ -221,8 +221,8 @@ def test_chosen_rows_follow_their_weights_and_change_no_other_row(toy_config):
     splits, views = load_task(config), ("labeled", "labeled_strong", "weak")
     weights = {"chosen": np.arange(len(splits.unlabeled)) == 5}
     usual, more = (
-        make_planner(config, splits, CPU, *extra).plan("adapt", 3, views)
-        for extra in ((), (weights, 0, True))
+        make_planner(config, splits, CPU, **extra).plan(3, views)
+        for extra in ({}, {"weights": weights, "chosen": True})
     )
     assert more.labels.tolist() == [*usual.labels, -1, -1, -1, -1]
     assert more.labeled_indices.tolist() == [*usual.labeled_indices, 5, 5, 5, 5]

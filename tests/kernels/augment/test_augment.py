@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 from benchmarks.resources import SHARED_MEMORY_LIMIT, TARGETS, compile_in_subprocess
+from fastecb.data_pipeline.backends.geometry import square_edits
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.images.augment import apply_operation
-from fastecb.data_pipeline.images.geometry import square_edits
 from fastecb.data_pipeline.plan import MAGNITUDES, Distortions
 from fastecb.kernels.augment import reference
 from fastecb.kernels.augment.crop import crop_views

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastecb.data_pipeline.backends import store
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images import store
 from fastecb.data_pipeline.images.reading import open_image, resize_to_square
 
 FORK = multiprocessing.get_context("fork")
@@ -24,7 +25,7 @@ def built_domains(splits, cache):
         built.extend(description.split()[1:] if description.startswith("Caching") else [])
         return items
 
-    squares = store.Store(splits, 56, cache, track).read(np.arange(len(splits.paths)))
+    squares = store.Store(Decoder(splits), 56, cache, track).read(np.arange(len(splits.paths)))
     assert np.array_equal(squares, [resize_to_square(open_image(path), 56) for path in splits.paths])
     return built
 
@@ -57,7 +58,7 @@ def test_a_replaced_image_is_noticed_even_with_the_same_size_and_date(splits, tm
 
 def test_a_killed_build_is_never_trusted(splits, tmp_path):
     kill = interrupted_by(lambda: os.kill(os.getpid(), signal.SIGKILL))
-    builder = FORK.Process(target=store.Store, args=(splits, 56, tmp_path, kill))
+    builder = FORK.Process(target=store.Store, args=(Decoder(splits), 56, tmp_path, kill))
     builder.start()
     builder.join()
     assert builder.exitcode == -signal.SIGKILL
@@ -71,7 +72,7 @@ def test_a_disk_that_fills_is_reported_and_nothing_is_left(splits, tmp_path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with pytest.raises(InputError, match="No space left"):
-        store.Store(splits, 56, tmp_path, interrupted_by(fill))
+        store.Store(Decoder(splits), 56, tmp_path, interrupted_by(fill))
     assert not list(tmp_path.rglob("*.partial"))
     assert built_domains(splits, tmp_path) == ["b"]
 
@@ -80,7 +81,7 @@ def test_a_store_too_large_for_the_disk_is_refused_before_it_is_built(splits, tm
     nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
     with pytest.raises(InputError, match="GB free"):
-        store.Store(splits, 56, tmp_path)
+        store.Store(Decoder(splits), 56, tmp_path)
 
 
 def test_damaged_files_in_the_cache_are_made_again(splits, tmp_path):

@@ -11,13 +11,14 @@ import numpy as np
 from filelock import FileLock
 
 from fastecb.data_pipeline.atomic import discard_leftovers, replacing
-from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.backends.decoder import Decoder
+from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images.reading import open_image, resize_side, resize_to_square
-from fastecb.data_pipeline.images.survey import cache_folder, check_images
+from fastecb.data_pipeline.images.reading import resize_side, resize_to_square
+from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress, prefetch, usable_cores
 
-Squarer = Callable[[Path], np.ndarray]
+Squarer = Callable[[int], np.ndarray]
 
 
 def store_bytes(images: int, image_size: int) -> int:
@@ -28,21 +29,25 @@ class Store:
     """The uint8 squares of `splits.paths`, built if they are missing or an image has changed."""
 
     def __init__(
-        self, splits: Splits, image_size: int, cache_dir: Path | None, track: Track = no_progress
+        self, decoder: Decoder, image_size: int, cache_dir: Path | None, track: Track = no_progress
     ) -> None:
+        splits = decoder.splits
         survey = check_images(splits, track, cache_dir)
         self.sizes, self.side = survey.sizes, resize_side(image_size)
         self._source_count = len(splits.domains[0])
         self._descriptors: list[int] = []
 
-        def square_of(path: Path) -> np.ndarray:
-            return resize_to_square(open_image(path, splits.bit_depth), image_size)
+        def square_of(number: int) -> np.ndarray:
+            return resize_to_square(decoder.open(number), image_size)
 
         names = (splits.source_name, splits.target_name)
-        for name, paths, key in zip(names, splits.domains, survey.keys, strict=True):
-            file = cache_folder(cache_dir) / f"{self.side}px-{key}.squares"
+        domains = (range(self._source_count), range(self._source_count, len(self)))
+        for name, numbers, key in zip(names, domains, survey.keys, strict=True):
+            file = (
+                cache_folder(cache_dir) / f"{'reduced' if decoder.copies else ''}{self.side}px-{key}.squares"
+            )
             try:
-                self._descriptors.append(_open_or_build(file, paths, square_of, image_size, name, track))
+                self._descriptors.append(_open_or_build(file, numbers, square_of, image_size, name, track))
             except OSError as error:
                 raise InputError(
                     f"Cannot write the image cache in {file.parent}: {error.strerror}. {_REMEDY}"
@@ -67,11 +72,11 @@ _REMEDY = "Make room there, name another folder in data.cache_dir, or set data.b
 
 
 def _open_or_build(
-    file: Path, paths: tuple[Path, ...], square_of: Squarer, image_size: int, name: str, track: Track
+    file: Path, numbers: range, square_of: Squarer, image_size: int, name: str, track: Track
 ) -> int:
     """Only a whole store ever has its final name, and only the holder of the lock writes or removes one."""
     same_images = file.stem.rpartition("-")[0]
-    needed = store_bytes(len(paths), image_size)
+    needed = store_bytes(len(numbers), image_size)
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_name(f"{same_images}.lock")):
         if not file.exists() or file.stat().st_size != needed:
@@ -84,16 +89,16 @@ def _open_or_build(
                     f"The image cache of {name} needs {needed / 1e9:.1f} GB, "
                     f"but {file.parent} has {free / 1e9:.1f} GB free. {_REMEDY}"
                 )
-            _build(file, paths, square_of, f"Caching {name}", track)
+            _build(file, numbers, square_of, f"Caching {name}", track)
         return os.open(file, os.O_RDONLY)
 
 
-def _build(file: Path, paths: tuple[Path, ...], square_of: Squarer, description: str, track: Track) -> None:
+def _build(file: Path, numbers: range, square_of: Squarer, description: str, track: Track) -> None:
     cores = usable_cores()
     with (
         replacing(file, advice=_REMEDY) as scratch,
         scratch.open("wb") as stream,
-        closing(prefetch(square_of, paths, cores, 8 * cores)) as squares,
+        closing(prefetch(square_of, numbers, cores, 8 * cores)) as squares,
     ):
-        for square in track(squares, description, len(paths)):
+        for square in track(squares, description, len(numbers)):
             stream.write(square.data)
