@@ -1,128 +1,186 @@
-"""`make gpu-check`: tests and measures the GPU path offline, on images and weights that it makes.
+"""`make gpu-check`: measures and tests the GPU path offline, on images and weights that it makes.
 
-Each part runs in a process of its own and is saved as it ends, so one crash loses nothing else.
+The headline comes first. Each part runs in a process of its own and is saved as it goes, and the same
+command goes on from where the time limit stopped it.
 """
 
 import argparse
-import json
-import os
 import re
-import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
 import torch
 
-from benchmarks import gpu_parts
-from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.workers import usable_cores
-from fastecb.engine.distributed.world import World, choose_device
-from fastecb.engine.runs.environment import hardware, versions
+from fastecb.engine.bench.apart import Failed, OutOfTime, run_apart
+from fastecb.engine.bench.ladder import ADAPT_FIRST, BATCH_SIZE, HEADLINE, NAMES, PEER, Heat, Ladder, heats
+from fastecb.engine.bench.results import MINUTES, origin, read_results, write_results
 
-RESULTS = Path(__file__).parent / "results"
-# These time nothing, so they share the GPU while the baseline compiles.
-CHECKS = ("tests", "traces", "capture", "precision", "distributed")
-TIMED = ("resnet34", "resnet50", "profile", "training", "losses", "feeding")
-LONGEST_PART_SECONDS = 1200
-
-
-def _compilations(parts: list[str]) -> list[str]:
-    """Every encoder and batch shape of the `autocast_compile` rung, to be compiled side by side."""
-    ladders = [part for part in parts if part.startswith("resnet")]
-    vit = [f"resnet34:vit:{rows}" for rows in (32, 64) if ladders]
-    return vit + [f"{cnn}:cnn:{rows}" for cnn in ladders for rows in (64, 96)]
-
-
-def _run_here(part: str, world: World, toy: bool, output: Path) -> None:
-    if ":" in part:
-        cnn, role, rows = part.split(":")
-        gpu_parts.compile_ahead(world, cnn, role, int(rows))
-        output.write_text("{}")
-    else:
-        output.write_text(json.dumps(getattr(gpu_parts, part)(world, toy)))
+HERE = Path(__file__).parent
+PARTS = (
+    "headline", "peer", "traces", "profile", "training", "resnet34", "losses",
+    "tests", "capture", "precision", "distributed", "resnet50", "feeding",
+)  # fmt: skip
+# The first two are the start of `resnet34`, whose figures stand at the top of the file.
+LADDERS = {"headline": "resnet34", "peer": "resnet34", "resnet34": "resnet34", "resnet50": "resnet50"}
+# These time nothing, so they can share a large GPU.
+SIDE_BY_SIDE = ("capture", "precision", "distributed")
+WORKER = "benchmarks.gpu_parts:run"
 
 
-def _run_apart(part: str, flags: list[str], toy: bool) -> dict[str, Any]:
-    start = time.perf_counter()
-    # A rehearsal checks our code, and would spend most of its time in the C++ compiler.
-    environment = os.environ | ({"TORCH_COMPILE_DISABLE": "1"} if toy else {})
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "part.json"
-        command = [sys.executable, "-m", "benchmarks.gpu_check", *flags, "--child", str(output), part]
+class Check:
+    def __init__(self, options: argparse.Namespace, device: torch.device, deadline: float) -> None:
+        self.options, self.device, self.deadline, self.toy = options, device.type, deadline, options.toy
+        self.origin, self._saving = origin(device, HERE), Lock()
+        name = re.sub(r"\W+", "-", self.origin["hardware"]["device"].lower()).strip("-")
+        folder = options.out or (Path("build") if self.toy else HERE / "results")
+        self.path = folder / f"{'rehearsal' if self.toy else name}.json"
+        self.results = read_results(self.path, self.origin)
+        self.statuses: dict[str, dict[str, Any]] = self.results.setdefault("parts", {})
+        memory = self.origin["hardware"].get("memory_gb", 0)
+        self.at_once = min(4, usable_cores()) if memory > 70 else 1
+
+    def ladder(self, part: str) -> Ladder:
+        options, cnn = self.options, LADDERS[part]
+        # A rehearsal on a CPU takes the GPU's rungs.
+        kind, bf16 = "cuda" if self.toy else self.device, self.origin["hardware"].get("bf16", True)
+        chosen: list[Heat] = heats(kind, bf16, options.rungs, options.phases)
+        if part != cnn:
+            chosen = [("adapt", HEADLINE if part == "headline" else PEER)]
+        elif part == "resnet50" and kind == "cuda" and not options.rungs:
+            chosen = [heat for heat in chosen if heat[1] in (HEADLINE, PEER)]
+        record = self.results if cnn == "resnet34" else self.results.setdefault(cnn, {})
+        workload = {"cnn": cnn, "batch_size": BATCH_SIZE[self.device], "toy": self.toy}
+        return Ladder(record, workload, self.device, chosen, options.turns, counts=part == cnn)
+
+    def is_done(self, part: str) -> bool:
+        if part in LADDERS:
+            return not self.ladder(part).left()
+        return bool(self.statuses.get(part, {}).get("passed"))
+
+    def is_trouble(self, part: str) -> bool:
+        """It failed or may hang, so it must not take the others' time again."""
+        status = self.statuses.get(part, {})
+        return "error" in status or status.get("stops", 0) > 1
+
+    def forget(self, parts: list[str]) -> None:
+        """A ladder's parts share their figures, so they go together."""
+        ladders = {LADDERS.get(part) for part in parts} - {None}
+        gone = {*parts, *(part for part, cnn in LADDERS.items() if cnn in ladders)}
+        for key in list(self.results):
+            is_of_resnet34 = key not in (*self.origin, *PARTS, "parts")
+            if key in gone or (is_of_resnet34 and "resnet34" in gone):
+                del self.results[key]
+        for part in gone:
+            self.statuses.pop(part, None)
+
+    def tell(self, line: str) -> None:
+        with self._saving:
+            write_results(self.path, self.results)
+            print(line, flush=True)
+
+    def run(self, part: str) -> bool:
+        """Whether it passed. One that the time limit stops has not."""
+        start, before = time.monotonic(), self.statuses.get(part, {})
+        if start >= self.deadline:
+            return False
+        status: dict[str, Any] = {"passed": False}
+        found: dict[str, Any] = {}
         try:
-            subprocess.run(
-                command,
-                env=environment,
-                capture_output=True,
-                text=True,
-                check=True,
-                timeout=LONGEST_PART_SECONDS,
-            )
-            result = {"passed": True} | json.loads(output.read_text())
-        except subprocess.SubprocessError as error:
-            print(getattr(error, "stderr", ""), file=sys.stderr)
-            result = {"passed": False, "error": str(getattr(error, "stderr", error))[-1000:]}
-    result["seconds"] = round(time.perf_counter() - start)
-    print(f"{part}: {'passed' if result['passed'] else 'FAILED'} in {result['seconds']} s", flush=True)
-    return result
+            if part in LADDERS:
+                self._climb(part)
+            else:
+                [found[part]] = run_apart(WORKER, part, self.device, self.toy, deadline=self.deadline)
+            status["passed"], outcome = True, "passed"
+        except Failed as error:
+            print(error.log[-20_000:], file=sys.stderr)
+            status["error"], outcome = str(error), f"FAILED ({error})"
+        except OutOfTime:
+            status["stops"], outcome = before.get("stops", 0) + 1, "stopped"
+        seconds = round(time.monotonic() - start)
+        with self._saving:
+            self.results |= found
+            self.statuses[part] = status | {"seconds": seconds + before.get("seconds", 0)}
+        self.tell(f"{part}: {outcome} after {seconds} s")
+        return status["passed"]
+
+    def _climb(self, part: str) -> None:
+        ladder = self.ladder(part)
+        compiles = any(job.rung == "autocast_compile" and job.kind == "time" for job in ladder.left())
+        if compiles and self.at_once > 1 and not self.toy:
+            whole, ladder.heats, counts, ladder.counts = ladder.heats, ladder.heats[:1], ladder.counts, False
+            if "autocast_compile" not in whole[0][1]:  # the headline does not wait for the compiler
+                ladder.climb(self.deadline, self.tell)
+            ladder.heats, ladder.counts = whole, counts
+            with ThreadPoolExecutor(self.at_once) as pool:
+                shapes = ("vit", 32), ("vit", 64), ("cnn", 64), ("cnn", 96)
+                list(pool.map(lambda shape: self._compile(LADDERS[part], *shape), shapes))
+        ladder.climb(self.deadline, self.tell)
+        if ladder.failures:
+            raise Failed("; ".join(f"{place}: {error}" for place, error in ladder.failures.items()))
+
+    def _compile(self, *shape: object) -> None:
+        """Fills the compiler's cache for one encoder and batch of `autocast_compile`."""
+        with suppress(Failed):  # the rung will meet the same error, and report it
+            list(run_apart("benchmarks.gpu_parts:compile_ahead", *shape, deadline=self.deadline))
+
+    def run_all(self, parts: list[str]) -> bool:
+        if all(map(self.is_done, parts)):
+            self.forget(parts)
+        left = sorted((part for part in parts if not self.is_done(part)), key=self.is_trouble)
+        passed: dict[str, bool] = {}
+        for part in left:
+            if part in SIDE_BY_SIDE and part not in passed and self.at_once > 1:
+                together = [other for other in left if other in SIDE_BY_SIDE]
+                with ThreadPoolExecutor(self.at_once) as pool:
+                    passed |= zip(together, pool.map(self.run, together), strict=True)
+            elif part not in passed:
+                passed[part] = self.run(part)
+        for phase in ADAPT_FIRST:
+            for name, ratios in self.results.get(f"{phase}_speedup", {}).items():
+                against = ", ".join(f"{ratio:.2f}x as fast as {other}" for other, ratio in ratios.items())
+                print(
+                    f"ResNet-34, {phase}: {name} {self.results[f'{phase}_step_ms'][name]:,.1f} ms, {against}"
+                )
+        if undone := [part for part in left if not passed[part]]:
+            print(f"Failed or left to do: {', '.join(undone)}. The same command goes on with them.")
+        print(f"The results are in {self.path}")
+        return not undone
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", help=f"by default all: {' '.join(PARTS)}")
+    add("--minutes", type=float, default=MINUTES, help="the time limit (default: %(default)g)")
+    add("--rung", dest="rungs", action="append", default=[], choices=NAMES, help="time only these rungs")
+    add("--phase", dest="phases", action="append", default=[], choices=ADAPT_FIRST, help="only this phase")
+    add("--turns", type=int, default=0, help="by default 5 on a GPU and 3 on a CPU")
+    add("--toy", action="store_true", help="run at toy size, and write to build/")
+    add("--cpu", action="store_true", help="measure on the CPU: for resnet34 and resnet50")
+    add("--rehearse", action="store_true", help="the same as --toy --cpu")
+    add("--out", type=Path, help="the folder for <device>.json")
+    options = parser.parse_intermixed_args(arguments)
+    options.toy, options.cpu = options.toy or options.rehearse, options.cpu or options.rehearse
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if not options.minutes > 0 or options.turns < 0:
+        parser.error("--minutes and --turns must be above 0")
+    if not options.cpu and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. `make gpu-check ARGS=--rehearse` runs at toy size on the CPU.")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"by default all: {' '.join(CHECKS + TIMED)}")
-    parser.add_argument("--toy", action="store_true", help="run at toy size, and write to build/")
-    parser.add_argument("--rehearse", action="store_true", help="the same as --toy --cpu")
-    parser.add_argument("--cpu", action="store_true", help="measure on the CPU: for resnet34 and resnet50")
-    parser.add_argument("--out", type=Path, help="the folder for <device>.json")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    parts = options.parts or [*CHECKS, *TIMED]
-    toy, on_cpu = options.toy or options.rehearse, options.cpu or options.rehearse
-    if not on_cpu and not torch.cuda.is_available():
-        parser.error(
-            "PyTorch sees no GPU. `make gpu-check ARGS=--rehearse` runs every part at toy size on the CPU."
-        )
-    world = World(choose_device("cpu" if on_cpu else "cuda"))
-    if options.child:
-        _run_here(parts[0], world, toy, options.child)
-        return
-    if unknown := set(parts) - {*CHECKS, *TIMED}:
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
-
-    machine = {"hardware": hardware(world.device), "versions": versions()}
-    name = "rehearsal" if toy else re.sub(r"\W+", "-", machine["hardware"]["device"].lower()).strip("-")
-    path = (options.out or (Path("build") if toy else RESULTS)) / f"{name}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    # Parts run one at a time add up, as long as they are of one machine.
-    report = earlier if machine.items() <= earlier.items() else machine
-    flags, saving = ["--toy"] * toy + ["--cpu"] * on_cpu, Lock()
-
-    def run(part: str) -> bool:
-        result = _run_apart(part, flags, toy)
-        if ":" not in part:
-            with saving:
-                status = {key: result.pop(key) for key in ("passed", "seconds", "error") if key in result}
-                report.setdefault("parts", {})[part] = status
-                report.update(result if part == "resnet34" else {part: result})  # the headline ladder
-                write_text(path, json.dumps(report, indent=1) + "\n")
-            return status["passed"]
-        return True
-
-    # A small GPU has no room for several steps at once.
-    side_by_side = 1 if on_cpu or machine["hardware"]["memory_gb"] < 70 else min(11, usable_cores())
-    with ThreadPoolExecutor(side_by_side) as pool:
-        passed = list(
-            pool.map(run, ([] if on_cpu or toy else _compilations(parts)) + [p for p in parts if p in CHECKS])
-        )
-    passed += [run(part) for part in parts if part in TIMED]
-    print(f"Wrote {path}")
-    sys.exit(not all(passed))
+    options = parse()
+    device = torch.device("cpu" if options.cpu else "cuda")
+    check = Check(options, device, time.monotonic() + 60 * options.minutes)
+    sys.exit(not check.run_all([part for part in PARTS if part in (options.parts or PARTS)]))
 
 
 if __name__ == "__main__":

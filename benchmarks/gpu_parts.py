@@ -1,12 +1,12 @@
 """The parts of the GPU check. Each returns its result, and raises if what it checks does not hold."""
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.feeding_images import write_images
 from benchmarks.precision import compare
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.workers import usable_cores
-from fastecb.engine.bench import ladder
+from fastecb.engine.bench import rungs
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.config.schema import PHASES, Phase
-from fastecb.engine.distributed.world import World, join_world
+from fastecb.engine.distributed.world import World, choose_device, join_world
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.training.run import train
 
@@ -110,25 +110,12 @@ def distributed(world: World, toy: bool) -> Result:
     return result
 
 
-def resnet34(world: World, toy: bool) -> Result:
-    if world.device.type == "cpu" and not toy:
-        return ladder.measure(Workload(batch_size=ladder.CPU_BATCH), world, ladder.CPU_LADDER)
-    peers = ("fastecb_compile",) if os.environ.get("FASTECB_LADDER_COMPILE") else ()
-    return ladder.measure(Workload(toy=toy), world, ladder.GPU_LADDER + peers)
-
-
-def resnet50(world: World, toy: bool) -> Result:
-    if world.device.type == "cpu" and not toy:
-        return ladder.measure(Workload("resnet50", ladder.CPU_BATCH), world, ("authors", "fastecb"))
-    return ladder.measure(Workload("resnet50", toy=toy), world, (*ladder.BASELINES, "fastecb"))
-
-
 def profile(world: World, toy: bool) -> Result:
     """The 20 costliest kernels of an adaptation step, on one stream so that none slows another."""
     stepper = Workload(toy=toy).stepper(world, "adapt", streams=False)[0]
     stepper(0)
     costs: dict[str, list[float]] = defaultdict(list)
-    for name, microseconds in ladder.kernel_times(lambda: stepper(1), world.device):
+    for name, microseconds in rungs.kernel_times(lambda: stepper(1), world.device):
         costs[name[:120]].append(microseconds)
     top = sorted(costs.items(), key=lambda item: -sum(item[1]))[:20]
     return {
@@ -189,6 +176,12 @@ def feeding(world: World, toy: bool) -> Result:
     return measure(world.device, toy)
 
 
-def compile_ahead(world: World, cnn: str, role: str, rows: int) -> None:
-    trainer, batch = ladder.baseline("autocast_compile", Workload(cnn), world)
+def run(part: str, device: str, toy: bool) -> Iterator[Result]:
+    yield globals()[part](World(choose_device(device)), toy)
+
+
+def compile_ahead(cnn: str, role: str, rows: int) -> Iterator[None]:
+    torch.backends.cudnn.benchmark = True  # as in the ladder, since the compiler's cache may turn on it
+    trainer, batch = rungs.baseline("autocast_compile", Workload(cnn), World(choose_device("cuda")))
     trainer.compile_ahead(role, torch.cat([batch.labeled, batch.weak])[:rows].clone())
+    yield

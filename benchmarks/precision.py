@@ -1,7 +1,7 @@
 """Is our bf16 step as close to float32 as PyTorch's own autocast is?
 
 Every step starts from the same weights, since training amplifies rounding until it hides real faults.
-The limits come from autocast's errors on the same card and batches.
+The limits come from autocast's errors on the same GPU and batches.
 """
 
 import statistics
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workload import Workload
-from fastecb.engine.bench import ladder
+from fastecb.engine.bench import rungs
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.config.schema import Phase
 from fastecb.engine.distributed.world import World
 
@@ -63,7 +63,7 @@ def compare(workload: Workload, world: World, phase: Phase, batches: int) -> dic
         return _Outcome.of(torch.stack(losses), before, learner.state(momentum=False))
 
     def stock(name: str, seed: int) -> _Outcome:
-        trainer, _ = ladder.baseline(name, workload, world)
+        trainer, _ = rungs.baseline(name, workload, world)
         with torch.compiler.set_stance("force_eager"):
             losses = trainer.step(phase, workload.batch(world, torch.float32, seed=seed), 0)
         return _Outcome.of(torch.tensor(losses), before, trainer.modules.state_dict())

@@ -12,11 +12,11 @@ import sys
 import torch
 from tabulate import tabulate
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.workers import usable_cores
 from fastecb.engine.bench.counting import step_collectives, step_flops
-from fastecb.engine.bench.ladder import milliseconds
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, join_world
+from fastecb.engine.timing import seconds
 
 MODES = ("global", "per_rank")
 GPUS_PER_NODE = 8
@@ -32,7 +32,7 @@ def _steps_per_second(workload: Workload, world: World, mode: str) -> float:
     stepper = workload.stepper(world, "adapt", batch_norm=mode)[0]
     stepper(0)
     world.barrier()
-    return 1e3 / milliseconds(lambda: stepper(1), world.device, 3 if workload.toy else 50)
+    return 1 / seconds(lambda: stepper(1), world.device, 3 if workload.toy else 50)
 
 
 def _time_this_rank(workload: Workload) -> None:

@@ -31,7 +31,7 @@ def reports() -> list[Report]:
 
 def _machine(report: Report) -> str:
     hardware = report["hardware"]
-    return hardware["device"] + (f", {hardware['threads']} cores, float32" if "threads" in hardware else "")
+    return hardware["device"] + (f", {hardware['threads']} cores" if "threads" in hardware else "")
 
 
 def _title(report: Report, ladder: Report) -> str:
@@ -48,19 +48,21 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def headline() -> str:
+    """How many times as fast our adaptation step is, in each precision that was timed."""
+    titles = {"authors": "Against the authors' way", "autocast_compile": "Against autocast and compile"}
     rows = []
     for report, ladder in _ladders():
-        times = ladder["adapt_step_ms"]
-        row = {
-            "Hardware": _machine(report),
-            "CNN": NETS[ladder["sizes"]["cnn"]],
-            "Batch": ladder["sizes"]["batch_size"],
-        }
-        row["fastecb"] = f"**{times['fastecb']:,.0f} ms**"
-        for name, title in (("authors", "The authors' way"), ("autocast_compile", "Autocast and compile")):
-            if name in times:
-                row[title] = f"{times[name]:,.0f} ms, {times[name] / times['fastecb']:.2f}x as long"
-        rows.append(row)
+        for name, precision in (("fastecb", ladder["precision"]), ("fastecb_fp32", "fp32")):
+            ratios = ladder["adapt_speedup"].get(name, {})
+            row = {
+                "Hardware": _machine(report),
+                "CNN": NETS[ladder["sizes"]["cnn"]],
+                "Batch": ladder["sizes"]["batch_size"],
+                "Precision": precision.replace("fp", "float"),
+            }
+            # The peer runs in bf16, so it is no measure of a float32 step.
+            shown = [other for other in ratios if other == "authors" or precision == "bf16"]
+            rows += [row | {titles[other]: f"**{ratios[other]:.2f}x**" for other in shown}] * bool(shown)
     return _table(rows)
 
 

@@ -17,9 +17,9 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.feeding_images import write_images
-from benchmarks.workload import refuse_fallback
 from fastecb.data_pipeline.batch import Batch
 from fastecb.data_pipeline.images.reading import MEAN, STD, evaluation_view, resize_side
+from fastecb.engine.bench.workload import refuse_fallback
 from fastecb.engine.config.schema import Config, with_values
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner

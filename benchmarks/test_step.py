@@ -3,23 +3,25 @@
 import pytest
 import torch
 
-from benchmarks.workload import Workload
-from fastecb.engine.bench import ladder
+from fastecb.engine.bench import ladder, rungs
 from fastecb.engine.bench.counting import step_collectives
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.config.schema import PHASES
 from fastecb.engine.distributed.world import World, choose_device
+from fastecb.engine.timing import seconds
 
 ON_GPU = torch.cuda.is_available()
+GPU_RUNGS = list(dict.fromkeys(name for _, heat in ladder.heats("cuda", True) for name in heat))
 
 
-@pytest.mark.parametrize("rung", ladder.GPU_LADDER if ON_GPU else ("authors", "fastecb"))
+@pytest.mark.parametrize("rung", GPU_RUNGS if ON_GPU else ladder.HEADLINE)
 @pytest.mark.parametrize("phase", PHASES)
 def test_step(benchmark, phase, rung):
     workload, world = Workload(batch_size=32 if ON_GPU else 2), World(choose_device("auto"))
-    step = ladder.build_rung(rung, workload, world, phase)
+    step = rungs.build_rung(rung, workload, world, phase)
     benchmark.group = f"{phase} step"
     benchmark.extra_info["batch_size"] = workload.batch_size
-    benchmark.pedantic(ladder.milliseconds, (step, world.device), rounds=10 if ON_GPU else 1, warmup_rounds=1)
+    benchmark.pedantic(seconds, (step, world.device), rounds=10 if ON_GPU else 1, warmup_rounds=1)
 
 
 @pytest.mark.parametrize("mode", ["global", "per_rank"])

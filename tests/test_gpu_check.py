@@ -11,8 +11,8 @@ import pytest
 from benchmarks import precision, tables
 from benchmarks.gpu_check import CHECKS, TIMED
 from benchmarks.skip_uninstalled import REQUIRED
-from benchmarks.workload import Workload
 from fastecb.engine.bench import ladder
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, choose_device
 from fastecb.engine.execution.learner import Learner
 from tests import bare_environment, toy

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks.workload import refuse_fallback
 from fastecb.data_pipeline.batch import Batch
+from fastecb.engine.bench.workload import refuse_fallback
 from fastecb.engine.config.schema import Config, RuntimeConfig
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.stepper import Stepper

@@ -1,175 +1,159 @@
-"""Step times from the authors' way up to ours, one optimisation at a time, interleaved in one process."""
+"""Step times from the authors' way up to ours: which rungs take turns, and the record of what they took.
 
-import gc
-import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+Rungs are timed in heats. In each turn of a heat its rungs run one after another in one process, and a
+ratio only ever compares times of the same turn.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
-import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
-
-from fastecb.engine.bench.authors import LiteralTrainer
-from fastecb.engine.bench.counting import step_flops
-from fastecb.engine.bench.workload import Workload, refuse_fallback
-from fastecb.engine.config.schema import PHASES, OptimizerConfig, Phase
-from fastecb.engine.distributed.world import World
-from fastecb.engine.execution.learner import Learner
-from fastecb.engine.execution.stepper import Stepper
-
-Step = Callable[[], object]
+from fastecb.engine.bench.apart import Failed, run_apart
+from fastecb.engine.config.schema import Phase
 
 _OFF = {"lean": False, "fusion": "none", "cuda_graph": False, "streams": False}
-# Each rung adds one thing to the one before. The first has flat SGD, the fused losses and, on a GPU, bf16.
+# Each rung adds one thing to the one before. The first has flat SGD, the fused losses and bf16.
 RUNGS: dict[str, dict[str, Any]] = {
     "engine": _OFF,
     "+lean": _OFF | {"lean": True},
     "+fusion": {"cuda_graph": False, "streams": False},
     "+cuda_graph": {"streams": False},
+    # The whole of fastecb, with one part swapped or none.
+    "fastecb_fp32": {"precision": "fp32"},
     "fastecb": {},
-    # Peers: the whole of fastecb with one part swapped.
     "fastecb_compile": {"fusion": "compile"},
     "fastecb_apex": {},
 }
 BASELINES = ("authors", "autocast_compile")
-CPU_LADDER = ("authors", "engine", "fastecb")
-GPU_LADDER = (*BASELINES, "engine", "+lean", "+fusion", "+cuda_graph", "fastecb")
+NAMES = (*BASELINES, *RUNGS)
+HEADLINE, PEER = ("authors", "fastecb"), ("autocast_compile", "fastecb")
+ADAPT_FIRST: tuple[Phase, ...] = ("adapt", "warmup")
 # A CPU takes tens of seconds for a step, even of a small batch.
-ROUNDS = {"cuda": 5, "cpu": 3}
-CPU_BATCH = 4
-LARGEST_BATCH = 1024
-SECONDS_A_TURN = 0.2
+BATCH_SIZE, TURNS = {"cuda": 32, "cpu": 4}, {"cuda": 5, "cpu": 3}
+WORKER = "fastecb.engine.bench.rungs:measure"
+
+Heat = tuple[Phase, tuple[str, ...]]
 
 
-def baseline(name: str, workload: Workload, world: World) -> tuple[LiteralTrainer, Any]:
-    tuned = name == "autocast_compile"
-    trainer = LiteralTrainer(workload.config(), workload.modules().to(world.device), tuned=tuned)
-    return trainer, workload.batch(world, torch.float32, channels_last=tuned)
+def heats(device: str, bf16: bool, rungs: Collection[str] = (), phases: Collection[str] = ()) -> list[Heat]:
+    """The headline first. `rungs` and `phases` choose others than the device's usual ones."""
+    groups: list[tuple[str, ...]]
+    if rungs:
+        groups = [tuple(name for name in NAMES if name in rungs)]
+    elif device == "cpu":
+        groups = [(*HEADLINE, "fastecb_fp32", "autocast_compile") if bf16 else HEADLINE]
+    else:
+        apex = ["fastecb_apex"] if find_spec("amp_C") else []
+        groups = [HEADLINE, PEER, ("engine", "+lean", "+fusion", "+cuda_graph", "fastecb", *apex)]
+    return [(phase, group) for phase in ADAPT_FIRST if phase in (phases or ADAPT_FIRST) for group in groups]
 
 
-def build_rung(name: str, workload: Workload, world: World, phase: Phase) -> Step:
-    steps = itertools.count()
-    if name in BASELINES:
-        trainer, batch = baseline(name, workload, world)
-        return lambda: trainer.step(phase, batch, next(steps))
-    config = workload.config(precision="auto" if world.device.type == "cuda" else "fp32", **RUNGS[name])
-    if name == "fastecb_apex":
-        config = replace(config, optimizer=OptimizerConfig(backend="apex"))
-    learner = Learner(config, workload.modules(), world)
-    stepper = Stepper(learner, phase, workload.batch(world, learner.dtype), warn=refuse_fallback)
-    return lambda: stepper(next(steps))
+class Job(NamedTuple):
+    """`kind` is time, flops or launches."""
+
+    kind: str
+    phase: Phase
+    rung: str = ""
+    turn: int = 0
+
+    @property
+    def place(self) -> str:
+        """The name of its failure. A profiler that fails on one rung would fail on all."""
+        return f"`{self.rung}` in {self.phase}" if self.kind == "time" else f"Counting {self.kind}"
 
 
-def milliseconds(step: Step, device: torch.device, repeats: int = 1) -> float:
-    """Wall time a call, from an idle device until it is idle again."""
-    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) * 1e3 / repeats
+@dataclass
+class Ladder:
+    """Fills `record`, which is plain JSON, and goes on from whatever it holds.
 
+    `workload` has the arguments of a `Workload`. Without `counts` it only takes times.
+    """
 
-def kernel_times(step: Step, device: torch.device) -> list[tuple[str, float]]:
-    """The name and microseconds of each launch and copy on a GPU, or of each operator on a CPU."""
-    kind = device.type.upper()
-    with profile(activities=[getattr(ProfilerActivity, kind)]) as profiler:
-        milliseconds(step, device)
-    events = profiler.profiler.kineto_results.events()
-    return [(e.name(), e.duration_ns() / 1e3) for e in events if e.device_type() == getattr(DeviceType, kind)]
+    record: dict[str, Any]
+    workload: dict[str, Any]
+    device: str
+    heats: list[Heat]
+    turns: int = 0
+    counts: bool = True
 
+    def __post_init__(self) -> None:
+        self.turns = self.turns or (1 if self.workload["toy"] else TURNS[self.device])
+        self.failures: dict[str, str] = {}
 
-def matmul_peak_tflops(device: torch.device, toy: bool) -> float:
-    """The best of several large bf16 products on random values."""
-    side = 64 if toy else 8192
-    a, b = torch.randn((2, side, side), device=device, dtype=torch.bfloat16)
-    return 2 * side**3 / min(milliseconds(lambda: a @ b, device, 5) for _ in range(4)) / 1e9
+    def left(self) -> list[Job]:
+        return [job for job in self._jobs() if job.place not in self.failures]
 
+    def _jobs(self) -> Iterator[Job]:
+        timed: dict[Phase, dict[str, None]] = {}
+        for number, (phase, rungs) in enumerate(self.heats):
+            live = [name for name in rungs if Job("time", phase, name).place not in self.failures]
+            timed.setdefault(phase, {}).update(dict.fromkeys(live))
+            taken = sum(set(live) <= set(turn) for turn in self.record.get(f"{phase}_turns_ms", ()))
+            for turn in range(taken, self.turns):
+                yield from (Job("time", phase, name, number * self.turns + turn) for name in live)
+        if self.counts:
+            yield from (Job("flops", phase) for phase in timed if f"{phase}_tflop" not in self.record)
+        # Last, since the profiler slows every later launch, and so the baselines most.
+        for phase in timed if self.counts and self.device == "cuda" else ():
+            counted = self.record.get(f"{phase}_launches", ())
+            yield from (Job("launches", phase, name) for name in timed[phase] if name not in counted)
 
-def _reserved_bytes() -> int:
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    return torch.cuda.memory_reserved()
-
-
-def _turn_on_gpu(build: Callable[[], Step], device: torch.device) -> dict[str, float]:
-    """The rung is built for this turn alone: together the rungs would fill most cards."""
-    before = _reserved_bytes()
-    step = build()
-    step()
-    _reserved_bytes()  # leaves out what cuDNN's tuning took
-    repeats = max(1, round(1e3 * SECONDS_A_TURN / milliseconds(step, device)))
-    return {
-        "peak_memory_gb": round((torch.cuda.max_memory_reserved() - before) / 1e9, 1),
-        "ms": milliseconds(step, device, repeats),
-        "launches": len(kernel_times(step, device)),
-    }
-
-
-def _turns(build: Callable[[], Step], device: torch.device) -> Iterator[dict[str, float]]:
-    while device.type == "cuda":
-        yield _turn_on_gpu(build, device)
-    step = build()
-    step()
-    while True:
-        yield {"ms": milliseconds(step, device)}
-
-
-def _rounds(workload: Workload, world: World) -> int:
-    return 1 if workload.toy else ROUNDS[world.device.type]
-
-
-def _measure_phase(
-    names: tuple[str, ...], workload: Workload, world: World, phase: Phase,
-    failures: dict[str, str] | None = None, tell: Callable[[str], None] = lambda _: None,
-) -> dict[str, Any]:  # fmt: skip
-    rungs = {name: _turns(partial(build_rung, name, workload, world, phase), world.device) for name in names}
-    taken: dict[str, list[dict[str, float]]] = {name: [] for name in names}
-    rounds = _rounds(workload, world)
-    for number in range(1, rounds + 1):
-        for name in list(taken):
-            tell(f"{phase}, turn {number} of {rounds}: {name}")
+    def climb(self, deadline: float, tell: Callable[[str], None]) -> None:
+        """Calls `tell` whenever the record has changed. Raises `OutOfTime` at the deadline."""
+        keep = True
+        while jobs := self.left():
+            done = 0
             try:
-                taken[name].append(next(rungs[name]))
-            except Exception as error:
-                if failures is None:
+                figures = run_apart(WORKER, self.workload, self.device, jobs, keep, deadline=deadline)
+                self.record |= next(figures)
+                for found in figures:
+                    job = jobs[done]
+                    is_new_turn = not done or jobs[done - 1].turn != job.turn
+                    done += 1
+                    tell(self._note(job, found, is_new_turn))
+            except Failed as error:
+                if "sizes" not in self.record:  # it did not start, which is no rung's doing
                     raise
-                failures[f"`{name}` in {phase}"] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-                del taken[name]
-    times = {name: [turn["ms"] for turn in turns] for name, turns in taken.items()}
-    result: dict[str, Any] = {
-        "step_ms": {name: round(statistics.median(values), 2) for name, values in times.items()},
+                job = jobs[min(done, len(jobs) - 1)]
+                if keep and any(other.phase == job.phase and other.rung != job.rung for other in jobs[:done]):
+                    keep = False
+                    tell(f"{job.place} failed beside other rungs, so each is now built for its turn: {error}")
+                else:
+                    keep, self.failures[job.place] = True, str(error)
+                    self.record.setdefault("failures", {})[job.place] = str(error)
+                    tell(f"{error.log[-3000:]}{job.place} failed: {error}")
+
+    def _note(self, job: Job, found: dict[str, float], is_new_turn: bool) -> str:
+        record, phase = self.record, job.phase
+        record.get("failures", {}).pop(job.place, None)
+        if job.kind == "flops":
+            record[f"{phase}_tflop"] = found.pop("tflop")
+            record |= found
+            return f"{phase}: {record[f'{phase}_tflop']:.3g} TFLOP a step"
+        for key in found.keys() - {"ms"}:
+            record.setdefault(f"{phase}_{key}", {})[job.rung] = found[key]
+        if job.kind == "launches":
+            return f"{phase}: {job.rung} makes {found['launches']:,} launches"
+        turns = record.setdefault(f"{phase}_turns_ms", [])
+        turns += [{}] * is_new_turn
+        turns[-1][job.rung] = found["ms"]
+        record |= {f"{phase}_{key}": value for key, value in _summary(turns).items()}
+        line = f"{phase}, turn {job.turn % self.turns + 1} of {self.turns}: {job.rung} {found['ms']:,.1f} ms"
+        ratios = _summary(turns[-1:])["speedup"].get(job.rung, {})
+        return line + "".join(f", {ratio:.2f}x as fast as {name}" for name, ratio in ratios.items())
+
+
+def _summary(turns: list[dict[str, float]]) -> dict[str, Any]:
+    times = {name: found for name in NAMES if (found := [turn[name] for turn in turns if name in turn])}
+    speedup: dict[str, dict[str, float]] = {}
+    for ours in (name for name in times if name in RUNGS):
+        for other in BASELINES:
+            if ratios := [turn[other] / turn[ours] for turn in turns if {ours, other} <= turn.keys()]:
+                speedup.setdefault(ours, {})[other] = round(median(ratios), 3)
+    return {
+        "step_ms": {name: round(median(values), 2) for name, values in times.items()},
         "spread_ms": {name: [round(min(values), 2), round(max(values), 2)] for name, values in times.items()},
-        "tflop": step_flops(workload, phase, fusion="none") / 1e12,
+        "speedup": speedup,
     }
-    if world.device.type == "cuda":
-        for key in ("peak_memory_gb", "launches"):
-            result[key] = {name: turns[-1][key] for name, turns in taken.items()}
-    return result
-
-
-def measure(
-    workload: Workload, world: World, names: tuple[str, ...], *,
-    failures: dict[str, str] | None = None, tell: Callable[[str], None] = lambda _: None,
-) -> dict[str, Any]:  # fmt: skip
-    """A rung's error is raised, unless there is `failures` to note it in."""
-    result: dict[str, Any] = {"sizes": workload.sizes(), "turns": _rounds(workload, world)}
-    peak = None  # a CPU's BLAS can be slower than its convolutions, so it gives no ceiling
-    if world.device.type == "cuda":
-        torch.backends.cudnn.benchmark = True  # for the baselines too
-        names += ("fastecb_apex",) if find_spec("amp_C") else ()
-        peak = matmul_peak_tflops(world.device, workload.toy)
-        result["matmul_peak_tflops"] = round(peak, 3)
-    for phase in PHASES:
-        measured = _measure_phase(names, workload, world, phase, failures, tell)
-        if peak and (ours := measured["step_ms"].get("fastecb")):
-            measured["share_of_peak"] = round(measured["tflop"] / ours * 1e3 / peak, 3)
-        result |= {f"{phase}_{key}": value for key, value in measured.items()}
-    return result

@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.config.schema import RuntimeConfig
 from fastecb.engine.distributed import process_groups
 from fastecb.engine.distributed.world import RankLost, join_world

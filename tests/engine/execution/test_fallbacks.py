@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.stepper import Stepper

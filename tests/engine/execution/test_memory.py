@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.backends.store import store_bytes
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.step_check import checked_stepper

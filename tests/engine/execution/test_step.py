@@ -9,9 +9,9 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.workload import TOY_VIT, Workload
 from fastecb.engine.bench.authors import LiteralTrainer
 from fastecb.engine.bench.counting import META, meta_step, step_collectives, step_flops
+from fastecb.engine.bench.workload import TOY_VIT, Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.stepper import Stepper

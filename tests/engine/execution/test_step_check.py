@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.rounding import ALLOWED_RATIO, nudged, outcome, worst_ratio

@@ -9,8 +9,8 @@ import torch
 from scipy.stats import beta
 
 import fastecb
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.feeding import make_planner
 from fastecb.engine.execution.learner import Learner

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.workload import Workload
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.bench.workload import Workload
 from fastecb.engine.config.schema import OptimizerConfig
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner

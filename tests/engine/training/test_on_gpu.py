@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.workload import Workload, refuse_fallback
+from fastecb.engine.bench.workload import Workload, refuse_fallback
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.stepper import Stepper
