@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -113,10 +114,8 @@ class Check:
         ladder = self.ladder(part)
         compiles = any(job.rung == "autocast_compile" and job.kind == "time" for job in ladder.left())
         if compiles and self.at_once > 1 and not self.toy:
-            whole, ladder.heats, counts, ladder.counts = ladder.heats, ladder.heats[:1], ladder.counts, False
-            if "autocast_compile" not in whole[0][1]:  # the headline does not wait for the compiler
-                ladder.climb(self.deadline, self.tell)
-            ladder.heats, ladder.counts = whole, counts
+            if ladder.heats[0][1] == HEADLINE:  # which must not wait for the compiler
+                replace(ladder, heats=ladder.heats[:1], counts=False).climb(self.deadline, self.tell)
             with ThreadPoolExecutor(self.at_once) as pool:
                 shapes = ("vit", 32), ("vit", 64), ("cnn", 64), ("cnn", 96)
                 list(pool.map(lambda shape: self._compile(LADDERS[part], *shape), shapes))
@@ -144,9 +143,8 @@ class Check:
         for phase in ADAPT_FIRST:
             for name, ratios in self.results.get(f"{phase}_speedup", {}).items():
                 against = ", ".join(f"{ratio:.2f}x as fast as {other}" for other, ratio in ratios.items())
-                print(
-                    f"ResNet-34, {phase}: {name} {self.results[f'{phase}_step_ms'][name]:,.1f} ms, {against}"
-                )
+                taken = self.results[f"{phase}_step_ms"][name]
+                print(f"ResNet-34, {phase}: {name} {taken:,.1f} ms, {against}")
         if undone := [part for part in left if not passed[part]]:
             print(f"Failed or left to do: {', '.join(undone)}. The same command goes on with them.")
         print(f"The results are in {self.path}")

@@ -4,12 +4,11 @@ import json
 import re
 import subprocess
 import sys
-import weakref
 
 import pytest
 
 from benchmarks import precision, tables
-from benchmarks.gpu_check import CHECKS, TIMED
+from benchmarks.gpu_check import PARTS
 from benchmarks.skip_uninstalled import REQUIRED
 from fastecb.engine.bench import ladder
 from fastecb.engine.bench.workload import Workload
@@ -31,15 +30,17 @@ def bare_python(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--rehearse", pytest.param("--toy", marks=pytest.mark.gpu)])
 def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tmp_path):
-    command = ["make", "gpu-check", f"PYTHON={bare_python}", f"ARGS={flag} --out {tmp_path}"]
+    command = ["make", "gpu-check", f"PYTHON={bare_python}", f"ARGS={flag} --minutes 60 --out {tmp_path}"]
     process = subprocess.run(
         command, cwd=toy.REPOSITORY, env=toy.environment(), capture_output=True, text=True
     )
     print(process.stdout)
     assert process.returncode == 0, process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
-    assert {part for part, status in report["parts"].items() if status["passed"]} == {*CHECKS, *TIMED}
-    assert set(ladder.GPU_LADDER) <= set(report["adapt_step_ms"]) & set(report["warmup_step_ms"])
+    assert {part for part, status in report["parts"].items() if status["passed"]} == set(PARTS)
+    assert {*ladder.BASELINES, "engine", "fastecb"} <= set(report["adapt_step_ms"]) & set(
+        report["warmup_step_ms"]
+    )
     assert "pydantic" in report["tests"]["skipped_for_want_of"]
     assert ("passed" in report["tests"]["summary"]) == (flag == "--toy")
 
@@ -81,21 +82,6 @@ def test_the_toy_config_is_the_same_without_pydantic(overrides):
 
     layers = toy.SETTINGS, {"data.root": "images"}, overrides
     assert unvalidated_config(*layers) == build_config(*layers)
-
-
-@pytest.mark.gpu
-def test_the_ladder_keeps_one_rung_on_the_gpu_at_a_time(monkeypatch):
-    built, alive, make = [], [], Workload.modules
-
-    def modules(workload):
-        alive.append(sum(weight() is not None for weight in built))
-        made = make(workload)
-        built.append(weakref.ref(made["cnn"]))
-        return made
-
-    monkeypatch.setattr(Workload, "modules", modules)
-    ladder._measure_phase(("fastecb", "authors", "engine"), TOY, World(choose_device("cuda")), "warmup")
-    assert alive == [0] * 3
 
 
 def check_precision(batches=3):

@@ -29,10 +29,8 @@ def ladder_table(record: dict[str, Any]) -> str:
             rows[name][f"{title}, ms"] = f"{record[f'{phase}_step_ms'][name]:.1f} ({least:.1f} to {most:.1f})"
         for name in ("fastecb", "fastecb_fp32"):
             if ratios := record.get(f"{phase}_speedup", {}).get(name):
-                against = " and ".join(
-                    f"{ratio:.2f}x as fast as `{other}`" for other, ratio in ratios.items()
-                )
-                notes.append(f"- {title}: `{name}` is {against}.")
+                against = [f"{ratio:.2f}x as fast as `{other}`" for other, ratio in ratios.items()]
+                notes.append(f"- {title}: `{name}` is {' and '.join(against)}.")
     for key, title in (("adapt_launches", "Launches"), ("adapt_peak_memory_gb", "Peak GB")):
         for name, value in record.get(key, {}).items():
             rows[name][title] = value
@@ -42,7 +40,8 @@ def ladder_table(record: dict[str, Any]) -> str:
         notes.append(f"- Our adaptation step runs at {share:.0%} of the measured peak, {peak:.0f} TFLOP/s.")
     for place, error in record.get("failures", {}).items():
         notes.append(f"- {place} failed: `{error.replace('`', chr(39))}`")
-    shown = [{"Rung": f"`{name}`"} | row for name, row in rows.items() if row]
+    columns = dict.fromkeys(title for row in sorted(rows.values(), key=len, reverse=True) for title in row)
+    shown = [{"Rung": f"`{name}`"} | columns | row for name, row in rows.items() if row]
     table = tabulate(shown, "keys", "github", disable_numparse=True, missingval="-")
     return "\n\n".join(filter(None, (table, "\n".join(notes))))
 

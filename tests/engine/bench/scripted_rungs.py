@@ -8,21 +8,20 @@ import weakref
 from fastecb.engine.bench import rungs
 
 MILLISECONDS = {"authors": 60, "autocast_compile": 20}
+ALIVE = weakref.WeakSet()
 
 
 class Rung:
-    alive = weakref.WeakSet()
-
     def __init__(self, name, workload, world, phase):
         self.name, self.fault = name, json.loads(os.environ.get("FAULTS", "{}")).get(f"{phase} {name}")
-        self.alive.add(self)
+        ALIVE.add(self)
         with open(os.environ["BUILDS"], "a") as builds:  # noqa: PTH123
             print(phase, name, file=builds)
 
     def __call__(self):
         if self.fault == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.fault == "raises" or (self.fault == "needs room" and len(self.alive) > 1):
+        if self.fault == "raises" or (self.fault == "needs room" and len(ALIVE) > 1):
             raise MemoryError("out of\n`memory`")
 
 

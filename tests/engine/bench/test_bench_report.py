@@ -52,11 +52,11 @@ def scripted(monkeypatch):
             cause = " ".join(str(error).split())
         else:
             return
-        scripted_rungs.Rung.alive.clear()
+        scripted_rungs.ALIVE.clear()
         raise Failed(cause)
 
     scripted_rungs.script(monkeypatch.setattr)
-    scripted_rungs.Rung.alive.clear()
+    scripted_rungs.ALIVE.clear()
     monkeypatch.setattr(ladder, "run_apart", here)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
     with torch.compiler.set_stance("default"), torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):
@@ -116,7 +116,7 @@ def test_a_rung_that_fails_is_reported_and_the_rest_are_timed(scripted, faults):
     faults({"adapt authors": "raises"})
     text, complete = bench("resnet34", 2, "cpu")
     assert not complete
-    assert re.search(rf"`authors` +\| {TIMES} +\| - ", text) and re.search(r"Rung +\| Warm-up", text)
+    assert re.search(rf"`authors` +\| - +\| {TIMES}", text) and re.search(r"Rung +\| Adaptation", text)
     assert re.search(rf"`fastecb` +\| {TIMES} +\| {TIMES}", text)
     assert text.endswith("- `authors` in adapt failed: `out of 'memory'`")
 
