@@ -48,9 +48,10 @@ def nesterov_step(
         )  # fmt: skip
         return
     assert isinstance(grads, torch.Tensor)
-    grads.add_(weights, alpha=weight_decay)
-    torch.add(grads, velocity, alpha=momentum, out=velocity)
-    grads.add_(velocity, alpha=momentum)
-    weights.addcmul_(rates.scale_(grads), rates.base, value=-1)
+    for span, scale in rates.spans():
+        torch._fused_sgd_(
+            [weights[span]], [grads[span]], [velocity[span]], weight_decay=weight_decay, momentum=momentum,
+            lr=rates.base * scale, dampening=0, nesterov=True, maximize=False, is_first_step=False,
+        )  # fmt: skip
     if copy is not None:
         copy.copy_(weights)

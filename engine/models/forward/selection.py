@@ -1,7 +1,6 @@
 """Which forward pass an encoder gets."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,12 +8,12 @@ from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.models.forward.compiled import blocks_of, compile_blocks, restore_blocks
+from fastecb.engine.models.forward.cpu import Forward, with_cpu_products
 from fastecb.engine.models.forward.global_batch_norm import GlobalBatchNorm
 from fastecb.engine.models.forward.resnet import Convolve, FusedResNet, is_plain_resnet
 from fastecb.engine.models.forward.vit import is_plain_vit, vit_forward
 from fastecb.kernels.network.batch_statistics import Peers
 
-Forward = Callable[[torch.Tensor], torch.Tensor]
 _SERVES = {
     "triton": "the kernels are for timm's plain ResNets and ViTs",
     "compile": "it needs repeated blocks, and no batch norm over several ranks",
@@ -80,4 +79,4 @@ def _best_forward(
     if fusion in ("auto", "compile") and any(True for _ in blocks_of(encoder)):
         compile_blocks(encoder)
         return forward, "compile"
-    return forward, "none"
+    return with_cpu_products(forward, encoder), "none"

@@ -1,5 +1,6 @@
 """timm's plain ViT with a last block that computes only the class token, and optionally fused."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from timm.layers import Attention, LayerNorm, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, LayerScale, VisionTransformer
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastecb.engine.models.padding import padded
 from fastecb.kernels.network.attention_heads import query_key_value
@@ -29,6 +31,7 @@ _BLOCK_PARAMETERS = {
     for kind in ("weight", "bias")
 }
 _LAYER_SCALES = {"ls1.gamma", "ls2.gamma"}
+_BACKENDS_FOR_ONE_QUERY = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _is_plain_block(block: Any) -> bool:
@@ -76,23 +79,25 @@ def _embed(vit: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    # cuDNN's attention has been reported to give NaN gradients for a single query.
+    with sdpa_kernel(_BACKENDS_FOR_ONE_QUERY) if query.shape[-2] == 1 else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
 
 def _class_token_block(block: Any, stream: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
-    """The class token comes first. Register tokens, like patches, are only attended to."""
+    """The class token comes first. Register tokens, like patches, are only attended to.
+
+    With one query, no token needs its key or value: the query goes back through the keys' weights, and
+    the tokens are mixed before the values' are applied.
+    """
     attention = block.attn
-    width = attention.qkv.out_features // 3
-    weights, biases = (
-        attention.qkv.weight.split((width, 2 * width)),
-        attention.qkv.bias.split((width, 2 * width)),
-    )
-    query = F.linear(normed[:, :1], weights[0], biases[0])
-    key, value = F.linear(normed, weights[1], biases[1]).chunk(2, -1)
-    mixed = _attend(
-        *(x.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for x in (query, key, value))
-    )
-    token = stream[:, :1] + block.ls1(attention.proj(mixed))
+    to_query, to_key, to_value = attention.qkv.weight.unflatten(0, (3, attention.num_heads, -1))
+    query_bias, _, value_bias = attention.qkv.bias.view(3, attention.num_heads, -1)
+    query = (torch.einsum("iw,hdw->ihd", normed[:, 0], to_query) + query_bias) * attention.scale
+    # The keys' bias moves all scores alike, so its gradient is zero.
+    scores = torch.einsum("ihd,hdw->ihw", query, to_key) @ normed.mT
+    mixed = torch.einsum("ihw,hdw->ihd", scores.softmax(-1) @ normed, to_value) + value_bias
+    token = stream[:, :1] + block.ls1(attention.proj(mixed.flatten(1)[:, None]))
     return token + block.ls2(block.mlp(block.norm2(token)))
 
 
