@@ -11,8 +11,10 @@ from typing import Any
 
 import timm
 import torchvision
+from timm.layers import AttentionPoolLatent
 from timm.models import PretrainedCfg, parse_model_name
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+from timm.models.cait import ClassAttn
 from timm.models.resnet import Bottleneck, ResNet
 from torch import nn
 
@@ -69,6 +71,9 @@ class Blueprint:
             encoder.rate_scales = {"classifier.": 10.0}  # by the start of a parameter's name
         else:
             encoder = timm.create_model(self.name, pretrained_cfg_overlay=dict(self.defaults), **self.kwargs)
+        for part in encoder.modules():
+            if isinstance(part, AttentionPoolLatent | ClassAttn):
+                vars(part)["fused_attn"] = False  # one query, for which cuDNN may give NaN gradients
         if self.resnet_variant == "authors":
             _use_authors_variant(encoder)
         return encoder

@@ -1,9 +1,13 @@
 """The fused ViT pass against timm's own, in float64."""
 
+from functools import partial
+
 import pytest
 import timm
 import torch
 
+from fastecb.engine.config.schema import ModelConfig
+from fastecb.engine.models.building import build_encoder
 from fastecb.engine.models.forward.vit import is_plain_vit, vit_forward
 from fastecb.kernels.launch import record_launches
 
@@ -54,3 +58,30 @@ def test_a_pass_with_no_graph_saves_nothing_and_stores_the_stream_once_per_block
     assert (
         not saved and sum(each.get("summed") is not None for each in arguments) == len(vit.blocks) + 2
     )  # the class token's
+
+
+def cudnn_is_allowed_by_queries(forward, images, monkeypatch):
+    seen, attend = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, *others, **options):
+        seen.add((query.shape[-2], torch.backends.cuda.cudnn_sdp_enabled()))
+        return attend(query, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    forward(images)
+    return dict(seen)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_one_query_never_reaches_cudnn_and_the_plain_pass_shares_no_such_call(
+    fused, kernel_device, monkeypatch
+):
+    vit, images = build(kernel_device)
+    found = cudnn_is_allowed_by_queries(partial(vit_forward, vit, fused=fused), images, monkeypatch)
+    assert found == ({5: True, 1: False} if fused else {5: True})
+
+
+def test_nor_does_an_attention_pools_query(monkeypatch):
+    model = ModelConfig(vit="vit_tiny_patch16_224", vit_kwargs=SMALL | {"global_pool": "map"})
+    vit = build_encoder("vit", model, 32)
+    assert cudnn_is_allowed_by_queries(vit, torch.randn(2, 3, 32, 32), monkeypatch) == {5: True}
