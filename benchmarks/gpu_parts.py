@@ -43,7 +43,7 @@ def _pytest(*arguments: str, workers: int) -> Result:
 def tests(world: World, toy: bool) -> Result:
     """At toy size it collects them all and runs a few."""
     elsewhere = [f"--ignore=tests/{name}.py" for name in ("test_parity", "test_gpu_check")]
-    few = ["-k", "test_the_public_and_the_direct_launch"] * toy
+    few = ["-k", "test_source_that_does_not_compile"] * toy
     return _pytest("tests", *elsewhere, "-p", "benchmarks.skip_uninstalled", "-m", "gpu", *few, workers=6)
 
 

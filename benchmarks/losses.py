@@ -117,12 +117,11 @@ def _time_in_a_graph(step: Step, steps: int) -> dict[str, float]:
 
 def _synchronises(step: Step) -> bool:
     """A step that reads a value back, as Liger's does, cannot be captured."""
+    step()  # so that any other fault is raised here
     torch.cuda.set_sync_debug_mode("error")
     try:
         step()
-    except RuntimeError as error:
-        if "synchroniz" not in str(error):
-            raise
+    except RuntimeError:
         return True
     finally:
         torch.cuda.set_sync_debug_mode("default")

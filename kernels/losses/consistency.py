@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
-from fastecb.kernels.losses import lesson, usual_lines
+from fastecb.kernels.losses import distillation, unguarded
 from fastecb.kernels.losses.checks import (
     check_positive,
     check_reduction,
@@ -24,14 +24,21 @@ def consistency_loss(
     probabilities: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
-    """How far `p = softmax(student)` is from `q = softmax(teacher / temperature)`, averaged over all rows.
+    """How far `p = softmax(student)` is from `q = softmax(teacher / temperature)`, over all rows.
 
-    Both are `(N, C, ...)` logits, but `teacher` may hold `probabilities`. A row's loss is the mean of
-    `(p - q) ** 2` for "mse", or the sum of `q * log(q / p)` for "kl", times its `mask`: a bool or a float.
-    Only `student` gets a gradient.
+    Args:
+        student, teacher: `(N, C, ...)` logits. Only the student gets a gradient.
+        mask: A bool or a float that multiplies each row's loss.
+        kind: "mse" for the mean of `(p - q) ** 2`, or "kl" for the sum of `q * log(q / p)`.
+        temperature: Divides the teacher's logits.
+        probabilities: Whether the teacher holds probabilities.
+        reduction: "mean", "sum" or "none".
+
+    Example:
+        >>> consistency_loss(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), probabilities=True)
+        tensor(0.2500)
     """
-    if not (is_usual := usual_lines.serve(student, teacher)):
-        check_student_and_teacher(student, teacher, probabilities)
+    check_student_and_teacher(student, teacher, probabilities)
     check_positive("temperature", temperature)
     check_reduction(reduction)
     if kind not in ("mse", "kl"):
@@ -40,7 +47,10 @@ def consistency_loss(
         check_row_weight("mask", mask, "student", student)
         mask = mask.detach()
     options = kind, temperature, probabilities, reduction
-    if is_usual and (loss := usual_lines.consistency_loss(student, teacher, mask, *options)) is not None:
+    if (
+        unguarded.serves(student, teacher)
+        and (loss := unguarded.consistency_loss(student, teacher, mask, *options)) is not None
+    ):
         return loss
     if not uses_kernels(student):
         return reference.consistency_loss(
@@ -48,8 +58,8 @@ def consistency_loss(
             reduction=reduction,
         )  # fmt: skip
     sharpness = 1 / float(temperature)
-    (loss,) = lesson.fused(
+    (loss,) = distillation.fused(
         as_map(student), as_map(teacher.detach()), mask, None, 0.0, sharpness, False, False, sharpness,
-        bool(probabilities), lesson.KINDS.index(kind), REDUCTIONS.index(reduction),
+        bool(probabilities), distillation.KINDS.index(kind), REDUCTIONS.index(reduction),
     )  # fmt: skip
     return loss.view(row_shape(student)) if loss.ndim and student.ndim > 4 else loss

@@ -9,14 +9,14 @@ from triton import cdiv, next_power_of_2
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import launch, uses_kernels
-from fastecb.kernels.losses import usual_lines
+from fastecb.kernels.losses import unguarded
 from fastecb.kernels.losses.checks import check_matrix, check_partner, check_positive, check_threshold
 from fastecb.kernels.losses.fuse import Gradients, fuse
 from fastecb.kernels.losses.head_backward import head_gradients, head_slopes
 from fastecb.kernels.losses.head_forward import SUMMARIES, head_forward
 from fastecb.kernels.losses.last_program import counter_for
 from fastecb.kernels.losses.maps import flat
-from fastecb.kernels.losses.rows import allocate_loss
+from fastecb.kernels.losses.rows import allocate_loss, strided
 from fastecb.kernels.losses.selection import allocate_selection, split_threshold
 from fastecb.kernels.reference import PseudoLabels
 
@@ -49,8 +49,16 @@ def head_pseudo_label_loss(
 ) -> PseudoLabels:
     """`pseudo_label_loss` of the logits `scale * normalize(hidden) @ weight.T`, which are never stored.
 
-    Hidden features are `(rows, width)` and weights `(classes, width)`, the same for both models.
-    Gradients reach `student_hidden` and `student_weight` only.
+    Args:
+        student_hidden, teacher_hidden: `(N, D)` features. Only the student's get a gradient.
+        student_weight, teacher_weight: `(C, D)` class weights. Likewise.
+        scale: Multiplies both heads' logits.
+        threshold, temperature, strict: As in `pseudo_label_loss`.
+
+    Example:
+        >>> hidden, weight = torch.tensor([[3.0, 0.0], [1.0, 1.0]]), torch.eye(2)
+        >>> head_pseudo_label_loss(hidden, weight, hidden, weight, 0.9).mask
+        tensor([ True, False])
     """
     check_matrix("student_hidden", student_hidden)
     check_matrix("student_weight", student_weight)
@@ -58,21 +66,15 @@ def head_pseudo_label_loss(
     if not 0 < classes <= _MAX_CLASSES:
         raise ValueError(f"student_weight must have 1 to {_MAX_CLASSES:,} classes, not {classes}")
     lead = "student_hidden", student_hidden
-    is_usual = (
-        usual_lines.serve(student_hidden, teacher_hidden)
-        and usual_lines.serve(student_weight, teacher_weight)
-        and (student_weight.dtype, student_weight.shape[1]) == (student_hidden.dtype, shape[1])
-    )
-    if not is_usual:
-        check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
-        check_partner("teacher_hidden", teacher_hidden, shape, *lead)
-        check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
+    check_partner("student_weight", student_weight, (classes, shape[1]), *lead)
+    check_partner("teacher_hidden", teacher_hidden, shape, *lead)
+    check_partner("teacher_weight", teacher_weight, (classes, shape[1]), *lead)
     check_threshold(threshold, (classes,), *lead)
     check_positive("scale", scale)
     check_positive("temperature", temperature)
     tensors = student_hidden, student_weight, teacher_hidden, teacher_weight
-    if is_usual and (
-        found := usual_lines.head_pseudo_label_loss(*tensors, threshold, scale, temperature, strict)
+    if unguarded.serves(*tensors) and (
+        found := unguarded.head_pseudo_label_loss(*tensors, threshold, scale, temperature, strict)
     ):
         return found
     if not uses_kernels(student_hidden):
@@ -132,19 +134,10 @@ def _forward(
     rows, (classes, width) = hidden.shape[0], weight.shape
     results, plan = _allocate(hidden), _plan(rows, classes, width, hidden.dtype)
     summaries = results[0].new_empty(rows, SUMMARIES, plan.forward["SPLITS"])
-    tensors = (
-        hidden,
-        weight,
-        teacher_hidden,
-        teacher_weight,
-        thresholds,
-        *results,
-        summaries,
-        counter_for(hidden),
-    )
-    strides = *hidden.stride(), *weight.stride(), *teacher_hidden.stride(), *teacher_weight.stride()
-    settings = flat(thresholds)[1], threshold, scale, sharpness, strict
-    launch(head_forward, plan.forward_grid, *tensors, rows, classes, *strides, *settings, **plan.forward)
+    written = *results[:2], tuple(results[2:]), summaries, counter_for(hidden)
+    heads = map(strided, (hidden, weight, teacher_hidden, teacher_weight))
+    settings = flat(thresholds), threshold, scale, sharpness, strict
+    launch(head_forward, plan.forward_grid, *written, rows, classes, *heads, *settings, **plan.forward)
     return results
 
 
@@ -160,12 +153,20 @@ def _backward(
 ) -> None:
     rows, (classes, width) = hidden.shape[0], weight.shape
     plan, slopes = _plan(rows, classes, width, hidden.dtype), stats.new_empty(rows, classes)
-    saved, layout = (hidden, weight, stats, mask), (rows, classes, *hidden.stride(), *weight.stride())
-    launch(head_slopes, plan.slopes_grid, *saved, labels, slopes, *layout, scale, **plan.slopes)
+    saved = strided(hidden), strided(weight), stats, mask
+    launch(head_slopes, plan.slopes_grid, *saved, labels, slopes, rows, classes, scale, **plan.slopes)
     row_blocks, class_blocks, width_blocks = plan.gradient_blocks
     blocks = row_blocks * (grads[0] is not None) + class_blocks * (grads[1] is not None)
     launch(
-        head_gradients, (blocks, width_blocks), *saved, slopes, upstream, *grads, *layout, **plan.gradients
+        head_gradients,
+        (blocks, width_blocks),
+        *saved,
+        slopes,
+        upstream,
+        *grads,
+        rows,
+        classes,
+        **plan.gradients,
     )
 
 

@@ -10,24 +10,21 @@ from fastecb.kernels.losses.rows import (
     load_tile,
     per_row,
     row_kernel,
+    rows_of,
     store_tile,
 )
 
 
 @row_kernel
 def head_slopes(
-    hidden: tl.tensor,
-    weight: tl.tensor,
+    hidden: tl.tuple,
+    weight: tl.tuple,
     stats: tl.tensor,
     mask: tl.tensor,
     labels: tl.tensor,
     slopes: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    hidden_row_stride: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
     scale: tl.float64,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -42,22 +39,8 @@ def head_slopes(
     column = block * CLASSES + tl.arange(0, CLASSES)
     top, log_total = load_stat(stats, row, in_rows, 0), load_stat(stats, row, in_rows, 1)
     kept, label = tl.load(mask + row, in_rows, 0), tl.load(labels + row, in_rows, 0)
-    starts = hidden + row * hidden_row_stride
-    logits, norm = cosine_logits(
-        starts,
-        in_rows,
-        hidden_stride,
-        weight,
-        weight_row_stride,
-        weight_stride,
-        block,
-        classes,
-        gain,
-        WIDTH,
-        CLASSES,
-        STEP,
-        DOT,
-    )
+    own = rows_of(hidden, row, in_rows, WIDTH)
+    logits, norm = cosine_logits(own, weight, block, classes, gain, WIDTH, CLASSES, STEP, DOT)
     slope = tl.exp(logits - top - log_total) - (column[None, :] == label[:, None]).to(gain.dtype)
     store_tile(
         slopes, tl.where(kept[:, None], slope * (gain / floored(norm))[:, None], 0.0), row, in_rows, classes
@@ -66,28 +49,22 @@ def head_slopes(
 
 @triton.jit
 def _product(
-    left_starts: tl.tensor,
-    in_left: tl.tensor,
-    left_stride: tl.tensor,
-    right: tl.tensor,
-    right_row_stride: tl.tensor,
-    right_stride: tl.tensor,
+    left: tl.tuple,
+    right: tl.tuple,
     right_mask: tl.tensor,
-    inner: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Chunk `program_id(1)` of some rows of `left @ right`, leaving out `right`'s rows beyond its mask."""
-    total = tl.zeros((in_left.shape[0], COLUMNS), left_starts.dtype.element_ty)
+    inner = left[3]
+    total = tl.zeros((left[0].shape[0], COLUMNS), left[0].dtype.element_ty)
     for step in range(tl.cdiv(inner, STEP)):
         index, inside = block_of(step, inner, STEP)
         if right_mask is not None:
             inside = tl.load(right_mask + index, inside, 0) != 0
-        a = load_tile(left_starts, in_left, left_stride, step, inner, STEP, 0.0)
-        b = load_tile(
-            right + index * right_row_stride, inside, right_stride, tl.program_id(1), WIDTH, COLUMNS, 0.0
-        )
+        a = load_tile(left, step, STEP, 0.0)
+        b = load_tile(rows_of(right, index, inside, WIDTH), tl.program_id(1), COLUMNS, 0.0)
         if total.dtype == tl.float64:
             total += tl.sum(a[:, :, None] * b[None, :, :], 1)
         else:
@@ -97,8 +74,8 @@ def _product(
 
 @row_kernel
 def head_gradients(
-    hidden: tl.tensor,
-    weight: tl.tensor,
+    hidden: tl.tuple,
+    weight: tl.tuple,
     stats: tl.tensor,
     mask: tl.tensor,
     slopes: tl.tensor,
@@ -107,10 +84,6 @@ def head_gradients(
     weight_grad: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    hidden_row_stride: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -123,46 +96,14 @@ def head_gradients(
         row, in_rows = block_of(block, rows, ROWS)
         block -= tl.cdiv(rows, ROWS)
         if block < 0:
-            own = load_tile(
-                hidden + row * hidden_row_stride,
-                in_rows,
-                hidden_stride,
-                tl.program_id(1),
-                WIDTH,
-                COLUMNS,
-                0.0,
-            )
+            own = load_tile(rows_of(hidden, row, in_rows, WIDTH), tl.program_id(1), COLUMNS, 0.0)
             radial, kept = load_stat(stats, row, in_rows, 2), tl.load(mask + row, in_rows, 0)
-            pull = _product(
-                slopes + row * classes,
-                in_rows,
-                1,
-                weight,
-                weight_row_stride,
-                weight_stride,
-                None,
-                classes,
-                WIDTH,
-                COLUMNS,
-                STEP,
-            )
+            pull = _product((slopes + row * classes, in_rows, 1, classes), weight, None, WIDTH, COLUMNS, STEP)
             store_tile(
                 hidden_grad, tl.where(kept[:, None], (pull - radial * own) * share, 0.0), row, in_rows, WIDTH
             )
     if weight_grad is not None:  # noqa: SIM102 (settled when compiling, unlike the next)
         if block >= 0:
             column, in_classes = block_of(block, classes, ROWS)
-            push = _product(
-                slopes + column,
-                in_classes,
-                classes,
-                hidden,
-                hidden_row_stride,
-                hidden_stride,
-                mask,
-                rows,
-                WIDTH,
-                COLUMNS,
-                STEP,
-            )
+            push = _product((slopes + column, in_classes, classes, rows), hidden, mask, WIDTH, COLUMNS, STEP)
             store_tile(weight_grad, push * share, column, in_classes, WIDTH)

@@ -15,6 +15,7 @@ from fastecb.kernels.losses.rows import (
     first_index,
     per_row,
     row_kernel,
+    rows_of,
     store_stats,
 )
 from fastecb.kernels.losses.selection import confidence_of, select_rows
@@ -65,29 +66,18 @@ def _merge(
 
 @row_kernel
 def head_forward(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    teacher_hidden: tl.tensor,
-    teacher_weight: tl.tensor,
-    thresholds: tl.tensor,
     loss: tl.tensor,
     stats: tl.tensor,
-    mask: tl.tensor,
-    labels: tl.tensor,
-    confidences: tl.tensor,
+    selection: tl.tuple,
     summaries: tl.tensor,
     counter: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    hidden_row_stride: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
-    teacher_hidden_row_stride: tl.tensor,
-    teacher_hidden_stride: tl.tensor,
-    teacher_weight_row_stride: tl.tensor,
-    teacher_weight_stride: tl.tensor,
-    thresholds_stride: tl.tensor,
+    hidden: tl.tuple,
+    weight: tl.tuple,
+    teacher_hidden: tl.tuple,
+    teacher_weight: tl.tuple,
+    thresholds: tl.tuple,
     threshold: tl.float64,
     scale: tl.float64,
     sharpness: tl.float64,
@@ -104,50 +94,17 @@ def head_forward(
     dtype: tl.constexpr = loss.dtype.element_ty
     gain, sharp = tl.full((), scale, dtype), tl.full((), sharpness, dtype)
     row, in_rows = block_of(tl.program_id(0), rows, ROWS)
-    starts, teacher_starts = (
-        hidden + row * hidden_row_stride,
-        teacher_hidden + row * teacher_hidden_row_stride,
-    )
+    students, teachers = rows_of(hidden, row, in_rows, WIDTH), rows_of(teacher_hidden, row, in_rows, WIDTH)
     top, teacher_top = tl.full((ROWS,), -float("inf"), dtype), tl.full((ROWS,), -float("inf"), dtype)
     total, teacher_total = tl.zeros_like(top), tl.zeros_like(top)
-    label, chosen, moment, norm = (
-        tl.zeros_like(top),
-        tl.zeros_like(top),
-        tl.zeros_like(top),
-        tl.zeros_like(top),
-    )
+    label, chosen = tl.zeros_like(top), tl.zeros_like(top)
+    moment, norm = tl.zeros_like(top), tl.zeros_like(top)
     for chunk in range(CHUNKS):
         block = tl.program_id(1) * CHUNKS + chunk
         teacher, _norm = cosine_logits(
-            teacher_starts,
-            in_rows,
-            teacher_hidden_stride,
-            teacher_weight,
-            teacher_weight_row_stride,
-            teacher_weight_stride,
-            block,
-            classes,
-            gain,
-            WIDTH,
-            CLASSES,
-            STEP,
-            DOT,
+            teachers, teacher_weight, block, classes, gain, WIDTH, CLASSES, STEP, DOT
         )
-        student, norm = cosine_logits(
-            starts,
-            in_rows,
-            hidden_stride,
-            weight,
-            weight_row_stride,
-            weight_stride,
-            block,
-            classes,
-            gain,
-            WIDTH,
-            CLASSES,
-            STEP,
-            DOT,
-        )
+        student, norm = cosine_logits(students, weight, block, classes, gain, WIDTH, CLASSES, STEP, DOT)
         new_top, teacher_total, _rescale, _terms = extend_softmax(teacher_top, teacher_total, teacher, sharp)
         best = first_index(teacher, new_top)
         label = tl.where(new_top > teacher_top, (block * CLASSES + best).to(dtype), label)
@@ -160,34 +117,18 @@ def head_forward(
         tl.store(summaries + (row * _SUMMARIES + index) * SPLITS + tl.program_id(1), summary[index], in_rows)
     if is_last_program(counter):
         _finish(
-            summaries,
-            thresholds,
-            loss,
-            stats,
-            mask,
-            labels,
-            confidences,
-            rows,
-            thresholds_stride,
-            threshold,
-            sharp,
-            STRICT,
-            SPLITS,
-            MERGED_ROWS,
+            summaries, loss, stats, selection, rows, thresholds, threshold, sharp, STRICT, SPLITS, MERGED_ROWS
         )
 
 
 @triton.jit
 def _finish(
     summaries: tl.tensor,
-    thresholds: tl.tensor,
     loss: tl.tensor,
     stats: tl.tensor,
-    mask: tl.tensor,
-    labels: tl.tensor,
-    confidences: tl.tensor,
+    selection: tl.tuple,
     rows: tl.tensor,
-    thresholds_stride: tl.tensor,
+    thresholds: tl.tuple,
     threshold: tl.tensor,
     sharpness: tl.tensor,
     STRICT: tl.constexpr,
@@ -201,17 +142,7 @@ def _finish(
             summaries, row, in_rows, sharpness, SPLITS
         )
         kept, _label, fault = select_rows(
-            mask,
-            labels,
-            confidences,
-            row,
-            in_rows,
-            confidence_of(teacher_total),
-            label,
-            thresholds,
-            thresholds_stride,
-            threshold,
-            STRICT,
+            selection, row, in_rows, confidence_of(teacher_total), label, thresholds, threshold, STRICT
         )
         sums += tl.where(in_rows, tl.where(kept, log_total - (chosen - top), 0.0) + fault, 0.0)
         # Normalising takes this multiple of the hidden row out of its gradient, unless the norm was floored.

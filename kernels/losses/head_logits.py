@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastecb.kernels.losses.rows import block_of, load_tile
+from fastecb.kernels.losses.rows import block_of, load_tile, rows_of
 from fastecb.kernels.reference import NORM_EPS
 
 _NORM_EPS = tl.constexpr(NORM_EPS)
@@ -17,41 +17,9 @@ def floored(norm: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _products_by_dot(
-    hidden_starts: tl.tensor,
-    in_rows: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
-    block: tl.tensor,
-    classes: tl.tensor,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CLASSES: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tuple:
-    column, in_classes = block_of(block, classes, CLASSES)
-    products = tl.zeros((in_rows.shape[0], CLASSES), DTYPE)
-    squares = tl.zeros((in_rows.shape[0], STEP), DTYPE)
-    for step in range((WIDTH + STEP - 1) // STEP):
-        features = load_tile(hidden_starts, in_rows, hidden_stride, step, WIDTH, STEP, 0.0)
-        weights = load_tile(
-            weight + column * weight_row_stride, in_classes, weight_stride, step, WIDTH, STEP, 0.0
-        )
-        products = tl.dot(features, tl.trans(weights), products, input_precision="ieee")
-        squares += features * features
-    return products, tl.sum(squares, 1)
-
-
-@triton.jit
 def _products_by_lanes(
-    hidden_starts: tl.tensor,
-    in_rows: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
+    hidden: tl.tuple,
+    weight: tl.tuple,
     block: tl.tensor,
     classes: tl.tensor,
     DTYPE: tl.constexpr,
@@ -64,20 +32,20 @@ def _products_by_lanes(
     The last axis is `STEP` features for each warp in turn, and each warp has classes of its own. Both
     operands span it, so they get one layout: no load waits behind a barrier or goes through shared memory.
     """
-    rows: tl.constexpr = in_rows.shape[0]
+    rows: tl.constexpr = hidden[0].shape[0]
     per_warp: tl.constexpr = CLASSES // _WARPS
     place = tl.arange(0, _WARPS * STEP)[None, None, :]
     column = (
         tl.cast(block, tl.int64) * CLASSES + tl.arange(0, per_warp)[None, :, None] * _WARPS + place // STEP
     )
-    starts, inside = hidden_starts[:, None, None], in_rows[:, None, None]
+    starts, inside = hidden[0][:, None, None], hidden[1][:, None, None]
     products = tl.zeros((rows, per_warp, _WARPS * STEP), DTYPE)
     squares = tl.zeros((rows, 1, _WARPS * STEP), DTYPE)
     for step in tl.range((WIDTH + STEP - 1) // STEP, loop_unroll_factor=4):
         index = (step * STEP + place % STEP).to(tl.int64)
-        features = tl.load(starts + index * hidden_stride, inside & (index < WIDTH), 0.0).to(DTYPE)
-        offsets = column * weight_row_stride + index * weight_stride
-        products += features * tl.load(weight + offsets, (column < classes) & (index < WIDTH), 0.0).to(DTYPE)
+        features = tl.load(starts + index * hidden[2], inside & (index < WIDTH), 0.0).to(DTYPE)
+        weights = weight[0] + (column * weight[1] + index * weight[2])
+        products += features * tl.load(weights, (column < classes) & (index < WIDTH), 0.0).to(DTYPE)
         squares += features * features
     warp_squares = tl.sum(tl.reshape(squares, (rows, _WARPS, STEP)), 2)  # the same in every warp
     return tl.sum(tl.reshape(products, (rows, CLASSES, STEP)), 2), tl.max(warp_squares, 1)
@@ -85,12 +53,8 @@ def _products_by_lanes(
 
 @triton.jit
 def cosine_logits(
-    hidden_starts: tl.tensor,
-    in_rows: tl.tensor,
-    hidden_stride: tl.tensor,
-    weight: tl.tensor,
-    weight_row_stride: tl.tensor,
-    weight_stride: tl.tensor,
+    hidden: tl.tuple,
+    weight: tl.tuple,
     block: tl.tensor,
     classes: tl.tensor,
     scale: tl.tensor,
@@ -100,11 +64,19 @@ def cosine_logits(
     DOT: tl.constexpr,
 ) -> tuple:
     """Some rows' logits for one block of classes, -inf beyond the last class, and those rows' norms."""
-    operands = hidden_starts, in_rows, hidden_stride, weight, weight_row_stride, weight_stride, block, classes
+    column, in_classes = block_of(block, classes, CLASSES)
     if DOT:
-        products, squares = _products_by_dot(*operands, scale.dtype, WIDTH, CLASSES, STEP)
+        products = tl.zeros((hidden[0].shape[0], CLASSES), scale.dtype)
+        terms = tl.zeros((hidden[0].shape[0], STEP), scale.dtype)
+        for step in range((WIDTH + STEP - 1) // STEP):
+            features = load_tile(hidden, step, STEP, 0.0)
+            weights = load_tile(rows_of(weight, column, in_classes, WIDTH), step, STEP, 0.0)
+            products = tl.dot(features, tl.trans(weights), products, input_precision="ieee")
+            terms += features * features
+        squares = tl.sum(terms, 1)
     else:
-        products, squares = _products_by_lanes(*operands, scale.dtype, WIDTH, CLASSES, STEP)
-    _, in_classes = block_of(block, classes, CLASSES)
+        products, squares = _products_by_lanes(
+            hidden, weight, block, classes, scale.dtype, WIDTH, CLASSES, STEP
+        )
     norm = tl.sqrt(squares)
     return tl.where(in_classes[None, :], products * (scale / floored(norm))[:, None], -float("inf")), norm

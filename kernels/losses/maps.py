@@ -4,7 +4,7 @@ Backward works each row's softmax out again, so forward keeps nothing that grows
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,16 +13,17 @@ from torch import Tensor
 
 from fastecb.kernels.launch import accumulator
 from fastecb.kernels.losses.last_program import counter_for, is_last_program
-from fastecb.kernels.losses.rows import block_of, tiling_for
+from fastecb.kernels.losses.rows import block_of, strided, tiling_for
 
 REDUCTIONS = ("none", "sum", "mean")
-NONE, SUM, MEAN = (tl.constexpr(REDUCTIONS.index(name)) for name in REDUCTIONS)
+NONE, MEAN = (tl.constexpr(REDUCTIONS.index(name)) for name in ("none", "mean"))
 _PIXELS_AT_ONCE = 512
 
 
 class Layout(NamedTuple):
     grid: tuple[int]
-    sizes: tuple[int, int, int, int]  # Rows, classes, height and width.
+    rows: int
+    sizes: tuple[int, int, int]  # Classes, height and width.
     options: dict[str, int]
 
     def meeting(self, loss: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -43,9 +44,9 @@ def _layout(shape: torch.Size, is_planar: bool) -> Layout:
     if is_planar:  # Neighbouring threads take neighbouring pixels, and each walks the classes.
         options = {"ROWS": _PIXELS_AT_ONCE, "COLUMNS": 1, "CHUNKS": classes, "num_warps": 4}
     else:
-        options = tiling_for(rows, classes).options
-    sizes = rows, classes, max(height, 1), max(width, 1)
-    return Layout((max(triton.cdiv(rows, options["ROWS"]), 1),), sizes, options)
+        options = tiling_for(rows, classes)[1]
+    sizes = classes, max(height, 1), max(width, 1)
+    return Layout((max(triton.cdiv(rows, options["ROWS"]), 1),), rows, sizes, options)
 
 
 def as_map(logits: Tensor) -> Tensor:
@@ -57,16 +58,16 @@ def row_shape(logits: Tensor) -> tuple[int, ...]:
     return logits.shape[0], *logits.shape[2:]
 
 
-def strides(logits: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0, 0) if logits is None else (*logits.stride(), 0, 0)[:4]
+def strided_map(logits: Tensor | None) -> tuple[Any, ...] | None:
+    """With the strides of its images, classes, lines and pixels."""
+    return None if logits is None else (logits, *logits.stride(), 0, 0)[:5]
 
 
-def flat(per_row: Tensor | None) -> tuple[Tensor | None, int]:
-    """A value for each row, or one for all, and the stride from one row's to the next."""
-    if per_row is None or not per_row.ndim:
+def flat(per_row: Tensor | None) -> tuple[Any, ...] | None:
+    """A value for each row, or one for all, as a `strided` vector."""
+    if per_row is not None and not per_row.ndim:
         return per_row, 0
-    per_row = per_row if per_row.ndim == 1 else per_row.reshape(-1)
-    return per_row, per_row.stride()[0]
+    return strided(per_row if per_row is None or per_row.ndim == 1 else per_row.reshape(-1))
 
 
 def allocate_reduced(logits: Tensor, reduction: int) -> Tensor:
@@ -75,27 +76,18 @@ def allocate_reduced(logits: Tensor, reduction: int) -> Tensor:
 
 
 @triton.jit
-def row_offsets(
-    row: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    image_stride: tl.tensor,
-    height_stride: tl.tensor,
-    width_stride: tl.tensor,
-) -> tl.tensor:
+def map_rows(logits: tl.tuple, row: tl.tensor, in_rows: tl.tensor, sizes: tl.tuple) -> tuple:
+    """As `rows_of`, for a `strided_map`."""
+    pointer, image_stride, stride, height_stride, width_stride = logits
+    classes, height, width = sizes
     line = row // width
-    return line // height * image_stride + line % height * height_stride + row % width * width_stride
+    offsets = line // height * image_stride + line % height * height_stride + row % width * width_stride
+    return pointer + offsets, in_rows, stride, classes
 
 
 @triton.jit
-def store_chunk(
-    starts: tl.tensor,
-    tile: tl.tensor,
-    in_rows: tl.tensor,
-    stride: tl.tensor,
-    chunk: tl.tensor,
-    classes: tl.tensor,
-) -> None:
+def store_chunk(rows: tl.tuple, tile: tl.tensor, chunk: tl.tensor) -> None:
+    starts, in_rows, stride, classes = rows
     column = chunk * tile.shape[1] + tl.arange(0, tile.shape[1])
     inside = in_rows[:, None] & (column < classes)[None, :]
     tl.store(starts[:, None] + column.to(tl.int64)[None, :] * stride, tile, inside)

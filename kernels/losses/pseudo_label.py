@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
-from fastecb.kernels.losses import lesson, usual_lines
+from fastecb.kernels.losses import distillation, unguarded
 from fastecb.kernels.losses.checks import (
     check_positive,
     check_reduction,
@@ -33,14 +33,23 @@ def pseudo_label_loss(
 ) -> PseudoLabels:
     """Cross-entropy of `student` against `teacher`'s argmax on the confident rows, averaged over all rows.
 
-    Both are `(N, C, ...)` logits, but `teacher` may hold `probabilities`. A row is kept if the top
-    probability of `softmax(teacher / temperature)` reaches `threshold`, or exceeds it if `strict`.
-    `threshold` is a float, a 0-d tensor, or one value per class, or per row if `per_row`. `weight` multiplies
-    each row's loss. A `soft` label is that whole distribution, sharpened again by `label_temperature`.
-    Only `student` gets a gradient.
+    Args:
+        student, teacher: `(N, C, ...)` logits. Only the student gets a gradient.
+        threshold: The top probability that keeps a row: a float, a 0-d tensor, or one value per class.
+        temperature: Divides the teacher's logits.
+        strict: Whether a row must exceed the threshold, and not just reach it.
+        per_row: Whether a `threshold` tensor has one value per row instead.
+        weight: A bool or a float that multiplies each row's loss.
+        soft: Whether the label is the teacher's whole distribution.
+        label_temperature: Sharpens a soft label further. The mask does not see it.
+        probabilities: Whether the teacher holds probabilities.
+        reduction: "mean", "sum" or "none".
+
+    Example:
+        >>> pseudo_label_loss(torch.zeros(2, 2), torch.tensor([[0.0, 9.0], [0.0, 0.1]]), 0.95)[:3]
+        (tensor(0.3466), tensor([ True, False]), tensor([1, 1]))
     """
-    if not (is_usual := usual_lines.serve(student, teacher)):
-        check_student_and_teacher(student, teacher, probabilities)
+    check_student_and_teacher(student, teacher, probabilities)
     check_positive("temperature", temperature)
     check_reduction(reduction)
     check_threshold(threshold, row_shape(student) if per_row else (student.shape[1],), "student", student)
@@ -49,7 +58,9 @@ def pseudo_label_loss(
         check_row_weight("weight", weight, "student", student)
         weight = weight.detach()
     options = temperature, strict, per_row, weight, soft, label_temperature, probabilities, reduction
-    if is_usual and (found := usual_lines.pseudo_label_loss(student, teacher, threshold, *options)):
+    if unguarded.serves(student, teacher) and (
+        found := unguarded.pseudo_label_loss(student, teacher, threshold, *options)
+    ):
         return found
     if not uses_kernels(student):
         return reference.pseudo_label_loss(
@@ -58,10 +69,10 @@ def pseudo_label_loss(
             reduction=reduction,
         )  # fmt: skip
     sharpness = 1 / float(temperature)
-    results = lesson.fused(
+    results = distillation.fused(
         as_map(student), as_map(teacher.detach()), weight, *split_threshold(threshold), sharpness,
         bool(strict), bool(per_row), sharpness / float(label_temperature), bool(probabilities),
-        lesson.KINDS.index("soft" if soft else "hard"), REDUCTIONS.index(reduction),
+        distillation.KINDS.index("soft" if soft else "hard"), REDUCTIONS.index(reduction),
     )  # fmt: skip
     if student.ndim > 4:
         results = [result.view(row_shape(student)) if result.ndim else result for result in results]

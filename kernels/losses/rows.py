@@ -2,16 +2,19 @@
 
 A program takes `ROWS` rows and walks them in `CHUNKS` chunks of `COLUMNS` classes. Forward leaves a few
 statistics of each row in a `(rows, STATS)` tensor, which makes backward one elementwise pass.
+
+A kernel gets each input `strided`, and takes its program's part with `rows_of`.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastecb.kernels.launch import accumulator
+from fastecb.kernels.launch import accumulator, launch
+from fastecb.kernels.losses.fuse import Gradients
 from fastecb.kernels.losses.last_program import counter_for, is_last_program
 
 _STATS = 8
@@ -27,17 +30,9 @@ _ENOUGH_PROGRAMS = 512
 row_kernel = triton.jit(do_not_specialize=["rows"])
 
 
-class Tiling(NamedTuple):
-    forward_grid: tuple[int]
-    backward_grid: tuple[int, int]
-    options: dict[str, int]
-
-    def counter(self, tensor: Tensor) -> Tensor | None:
-        return counter_for(tensor) if self.forward_grid[0] > 1 else None
-
-
 @lru_cache(maxsize=1024)
-def tiling_for(rows: int, classes: int) -> Tiling:
+def tiling_for(rows: int, classes: int) -> tuple[int, dict[str, int]]:
+    """How many programs cover the rows, and the options of their launch."""
     columns = min(max(triton.next_power_of_2(classes), 32), _LARGEST_TILE)
     all_rows = max(triton.next_power_of_2(rows), 32)
     if all_rows * columns <= _LONE_TILE:
@@ -46,14 +41,33 @@ def tiling_for(rows: int, classes: int) -> Tiling:
         block = min(max(all_rows // _ENOUGH_PROGRAMS, 128 // columns, 1), _LARGEST_TILE // columns)
     programs, chunks = max(triton.cdiv(rows, block), 1), triton.cdiv(classes, columns)
     warps = min(max(block * columns // 256, 1), 8)
-    options = {"ROWS": block, "COLUMNS": columns, "CHUNKS": chunks, "num_warps": warps}
-    return Tiling((programs,), (programs, chunks), options)
+    return programs, {"ROWS": block, "COLUMNS": columns, "CHUNKS": chunks, "num_warps": warps}
 
 
 def allocate_loss(logits: Tensor, *_: Any) -> list[Tensor]:
     """The loss and the row statistics."""
     loss = logits.new_empty((), dtype=accumulator(logits.dtype))
     return [loss, loss.new_empty(logits.shape[0], _STATS)]
+
+
+def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor and its strides, as one argument of a kernel."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def launch_forward(kernel: Any, logits: Tensor, *others: Tensor | None, **constants: Any) -> list[Tensor]:
+    results, (programs, options) = allocate_loss(logits), tiling_for(*logits.shape)
+    counter, inputs = counter_for(logits) if programs > 1 else None, map(strided, (logits, *others))
+    launch(kernel, (programs,), *results, counter, *logits.shape, *inputs, **options, **constants)
+    return results
+
+
+def launch_backward(kernel: Any, grads: Gradients, upstream: Tensor, *saved: Any, **constants: Any) -> None:
+    """`saved` is forward's inputs, then its statistics."""
+    *inputs, stats = saved
+    programs, options = tiling_for(*inputs[0].shape)
+    args = upstream, stats, *grads, *inputs[0].shape, *map(strided, inputs)
+    launch(kernel, (programs, options["CHUNKS"]), *args, **options, **constants)
 
 
 @triton.jit
@@ -64,16 +78,27 @@ def block_of(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def load_tile(
-    starts: tl.tensor,
-    in_rows: tl.tensor,
-    stride: tl.tensor,
-    chunk: tl.tensor,
-    columns: tl.tensor,
-    COLUMNS: tl.constexpr,
-    PADDING: tl.constexpr,
-) -> tl.tensor:
-    """One chunk of the rows that begin at `starts`, widened to at least float32."""
+def rows_of(matrix: tl.tuple, row: tl.tensor, in_rows: tl.tensor, columns: tl.tensor) -> tuple:
+    """Some rows of a `strided` matrix: where they start, which exist, their stride and their length."""
+    return matrix[0] + row * matrix[1], in_rows, matrix[2], columns
+
+
+@triton.jit
+def load_each(vector: tl.tuple, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Elements of a `strided` vector, and 0 for those not `inside`."""
+    return tl.load(vector[0] + index * vector[1], inside, 0)
+
+
+@triton.jit
+def load_at(rows: tl.tuple, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """One element of each row."""
+    return tl.load(rows[0] + column * rows[2], inside, 0.0)
+
+
+@triton.jit
+def load_tile(rows: tl.tuple, chunk: tl.tensor, COLUMNS: tl.constexpr, PADDING: tl.constexpr) -> tl.tensor:
+    """One chunk of the rows, widened to at least float32."""
+    starts, in_rows, stride, columns = rows
     column = chunk * COLUMNS + tl.arange(0, COLUMNS)
     inside = in_rows[:, None] & (column < columns)[None, :]
     tile = tl.load(starts[:, None] + column.to(tl.int64)[None, :] * stride, inside, PADDING)
@@ -127,25 +152,17 @@ def first_index(tile: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_stats(
-    starts: tl.tensor,
-    in_rows: tl.tensor,
-    stride: tl.tensor,
-    classes: tl.tensor,
-    sharpness: tl.tensor,
-    COLUMNS: tl.constexpr,
-    CHUNKS: tl.constexpr,
-) -> tuple:
+def softmax_stats(rows: tl.tuple, sharpness: tl.tensor, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr) -> tuple:
     """Each row's maximum, its sum of `exp(sharpness * (x - maximum))` and its argmax.
 
     The first two stay apart: added into a log-sum-exp, logits of 1e4 would leave three digits.
     """
-    dtype: tl.constexpr = tl.float64 if starts.dtype.element_ty == tl.float64 else tl.float32
-    top = tl.full(in_rows.shape, -float("inf"), dtype)
-    total = tl.zeros(in_rows.shape, dtype)
-    label = tl.zeros(in_rows.shape, tl.int32)
+    dtype: tl.constexpr = tl.float64 if rows[0].dtype.element_ty == tl.float64 else tl.float32
+    top = tl.full(rows[0].shape, -float("inf"), dtype)
+    total = tl.zeros(top.shape, dtype)
+    label = tl.zeros(top.shape, tl.int32)
     for chunk in range(CHUNKS):
-        tile = load_tile(starts, in_rows, stride, chunk, classes, COLUMNS, -float("inf"))
+        tile = load_tile(rows, chunk, COLUMNS, -float("inf"))
         new_top, total, _rescale, _terms = extend_softmax(top, total, tile, sharpness)
         label = tl.where(new_top > top, chunk * COLUMNS + first_index(tile, new_top), label)
         top = new_top

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastecb.kernels.losses.rows import load_each
+
 
 def split_threshold(threshold: float | Tensor) -> tuple[Tensor | None, float]:
     """A threshold as a tensor and as a number, of which the kernels use the first that is there."""
@@ -31,26 +33,23 @@ def confidence_of(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def select_rows(
-    mask: tl.tensor,
-    labels: tl.tensor,
-    confidences: tl.tensor,
+    selection: tl.tuple,
     row: tl.tensor,
     in_rows: tl.tensor,
     confidence: tl.tensor,
     label: tl.tensor,
-    thresholds: tl.tensor,
-    thresholds_stride: tl.tensor,
+    thresholds: tl.tuple,
     threshold: tl.tensor,
     STRICT: tl.constexpr,
     PER_ROW: tl.constexpr = False,
 ) -> tuple:
     """Store what the teacher decides. Returns the mask, the labels, and NaN where a threshold is bad."""
+    mask, labels, confidences = selection
     label = tl.where(confidence >= 0, label, 0).to(tl.int64)
     if thresholds is None:
         bar = tl.full(row.shape, threshold, confidence.dtype)
     else:
-        place = row if PER_ROW else label
-        bar = tl.load(thresholds + place * thresholds_stride, in_rows, 0.0).to(confidence.dtype)
+        bar = load_each(thresholds, row if PER_ROW else label, in_rows).to(confidence.dtype)
     kept = confidence > bar if STRICT else confidence >= bar
     tl.store(mask + row, kept, in_rows)
     tl.store(labels + row, label, in_rows)

@@ -11,7 +11,7 @@ from fastecb.kernels import cross_entropy, discrepancy
 from fastecb.kernels.launch import launch, uses_kernels
 from fastecb.kernels.losses.head_backward import head_gradients
 from fastecb.kernels.losses.last_program import counter_for, keep_counters
-from fastecb.kernels.losses.rows import allocate_loss
+from fastecb.kernels.losses.rows import allocate_loss, strided
 from fastecb.kernels.network.head_rows import head_cross_entropy_forward, head_discrepancy_forward
 
 # Each row's program reads the whole weight, so larger heads leave their product to the BLAS.
@@ -109,7 +109,7 @@ def _gradients(wanted: list[bool], upstream: Tensor, kept: Tensor, *head: Tensor
     tile, width = _GRADIENT_TILES[hidden.dtype], hidden.shape[1]
     if blocks := sum(cdiv(len(grad), tile["ROWS"]) for grad in grads if grad is not None):
         launch(
-            head_gradients, (blocks, cdiv(width, tile["COLUMNS"])), hidden, weight, stats, kept, slopes,
-            upstream, *grads, *slopes.shape, *hidden.stride(), *weight.stride(), WIDTH=width, **tile,
+            head_gradients, (blocks, cdiv(width, tile["COLUMNS"])), strided(hidden), strided(weight), stats,
+            kept, slopes, upstream, *grads, *slopes.shape, WIDTH=width, **tile,
         )  # fmt: skip
     return grads

@@ -1,4 +1,4 @@
-"""The forms of the encoders' kernels between which only a timing on the card can choose."""
+"""The forms of the encoders' kernels between which only a timing on the GPU can choose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -108,7 +108,8 @@ def test_a_cropped_map_is_read_in_place_and_a_channels_last_one_keeps_its_layout
     with record_launches() as launches:
         functional.cross_entropy(cropped, labels)
     (grad,) = torch.autograd.grad(functional.cross_entropy(last, labels), last)
-    assert launches[0].args[0] is cropped and grad.stride() == last.stride()
+    assert any(isinstance(arg, tuple) and arg[0] is cropped for arg in launches[0].args)
+    assert grad.stride() == last.stride()
 
 
 def test_a_label_outside_the_classes_makes_the_loss_nan(kernel_device):

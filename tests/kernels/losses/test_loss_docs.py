@@ -1,5 +1,6 @@
 """The before-and-after examples in docs/losses.md give the same values and gradients."""
 
+import doctest
 import re
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.loss_cases import EAGER
+from fastecb import kernels
 from tests.kernels.losses.loss_checks import assert_same, quiet_interpreter
 
 PAGE = (Path(__file__).parents[3] / "docs" / "losses.md").read_text()
@@ -60,3 +63,12 @@ def test_after_equals_before(example, kernel_device):
     assert {"loss", "mask"} & set(theirs) <= set(ours)
     for name in ours.keys() & theirs.keys():  # their dtypes too, or `mask.mean()` would break
         assert_same([ours[name].detach()], [theirs[name].detach()])
+
+
+@quiet_interpreter
+@pytest.mark.parametrize("name", EAGER)
+def test_a_docstrings_example_gives_what_it_shows(name):
+    loss = getattr(kernels, name)
+    example = doctest.DocTestParser().get_doctest(loss.__doc__, {"torch": torch, name: loss}, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed

@@ -14,13 +14,21 @@ from fastecb.kernels.losses.maps import (
     allocate_reduced,
     flat,
     layout_of,
-    row_offsets,
+    map_rows,
     row_shape,
     store_chunk,
     store_reduced,
-    strides,
+    strided_map,
 )
-from fastecb.kernels.losses.rows import block_of, load_tile, per_row, row_kernel, softmax_stats
+from fastecb.kernels.losses.rows import (
+    block_of,
+    load_at,
+    load_each,
+    load_tile,
+    per_row,
+    row_kernel,
+    softmax_stats,
+)
 from fastecb.kernels.losses.selection import allocate_selection, confidence_of, select_rows
 
 # Cross-entropy against the teacher's class and against its distribution, which select rows, and the
@@ -33,15 +41,15 @@ LOGITS, POWERS, GIVEN = (tl.constexpr(number) for number in range(3))
 
 @triton.jit
 def _terms(
-    teachers: tl.tensor, in_rows: tl.tensor, stride: tl.tensor, chunk: tl.tensor, classes: tl.tensor,
-    top: tl.tensor, sharpness: tl.tensor, FORM: tl.constexpr, COLUMNS: tl.constexpr,
+    teachers: tl.tuple, chunk: tl.tensor, top: tl.tensor, sharpness: tl.tensor,
+    FORM: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One chunk of the teacher's distribution, before it is divided by its sum."""
     if FORM == LOGITS:
-        tile = load_tile(teachers, in_rows, stride, chunk, classes, COLUMNS, -float("inf"))
+        tile = load_tile(teachers, chunk, COLUMNS, -float("inf"))
         terms = tl.exp((tile - top[:, None]) * sharpness)
     else:
-        terms = load_tile(teachers, in_rows, stride, chunk, classes, COLUMNS, 0.0)
+        terms = load_tile(teachers, chunk, COLUMNS, 0.0)
         if FORM == POWERS:
             terms = tl.exp((tl.log(terms) - tl.log(top)[:, None]) * sharpness)
     return terms
@@ -49,69 +57,57 @@ def _terms(
 
 @triton.jit
 def _sum_of_terms(
-    teachers: tl.tensor, in_rows: tl.tensor, stride: tl.tensor, classes: tl.tensor, top: tl.tensor,
-    sharpness: tl.tensor, FORM: tl.constexpr, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr,
+    teachers: tl.tuple, top: tl.tensor, sharpness: tl.tensor,
+    FORM: tl.constexpr, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros_like(top)
     if FORM == GIVEN:
         total += 1
     else:
         for chunk in range(CHUNKS):
-            terms = _terms(teachers, in_rows, stride, chunk, classes, top, sharpness, FORM, COLUMNS)
+            terms = _terms(teachers, chunk, top, sharpness, FORM, COLUMNS)
             total += tl.sum(terms, 1)
     return total
 
 
 @row_kernel
-def lesson_forward(
-    student: tl.tensor, teacher: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
-    thresholds: tl.tensor, thresholds_stride: tl.tensor, loss: tl.tensor,
-    mask: tl.tensor, labels: tl.tensor, confidences: tl.tensor, sums: tl.tensor, counter: tl.tensor,
+def distillation_forward(
+    loss: tl.tensor, selection: tl.tuple, sums: tl.tensor, counter: tl.tensor, thresholds: tl.tuple,
     threshold: tl.float64, sharpness: tl.float64,
     FORM: tl.constexpr, STRICT: tl.constexpr, PER_ROW: tl.constexpr,
-    rows: tl.tensor, classes: tl.tensor, height: tl.tensor, width: tl.tensor,
-    image_stride: tl.tensor, stride: tl.tensor, height_stride: tl.tensor, width_stride: tl.tensor,
-    teacher_image: tl.tensor, teacher_stride: tl.tensor, teacher_height: tl.tensor, teacher_width: tl.tensor,
+    student: tl.tuple, teacher: tl.tuple, weight: tl.tuple, rows: tl.tensor, sizes: tl.tuple,
     label_sharpness: tl.float64, LABEL_FORM: tl.constexpr, KIND: tl.constexpr, REDUCTION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, in_rows = block_of(tl.program_id(0), rows, ROWS)
-    starts = student + row_offsets(row, height, width, image_stride, height_stride, width_stride)
-    teachers = teacher + row_offsets(row, height, width, teacher_image, teacher_height, teacher_width)
+    students, teachers = map_rows(student, row, in_rows, sizes), map_rows(teacher, row, in_rows, sizes)
     sharp = tl.full((), sharpness, loss.dtype.element_ty)
-    peak, whole, label = softmax_stats(teachers, in_rows, teacher_stride, classes, sharp, COLUMNS, CHUNKS)
-    top, total, _ = softmax_stats(starts, in_rows, stride, classes, 1.0, COLUMNS, CHUNKS)
+    peak, whole, label = softmax_stats(teachers, sharp, COLUMNS, CHUNKS)
+    top, total, _ = softmax_stats(students, 1.0, COLUMNS, CHUNKS)
     log_total, losses = tl.log(total), tl.zeros_like(top)
     factor, fault = tl.zeros_like(top) + 1, tl.zeros_like(top)
     if weight is not None:
-        factor = tl.load(weight + row * weight_stride, in_rows, 0).to(top.dtype)
-    if mask is not None:
+        factor = load_each(weight, row, in_rows).to(top.dtype)
+    if selection is not None:
         if FORM == POWERS:
-            whole = _sum_of_terms(
-                teachers, in_rows, teacher_stride, classes, peak, sharp, FORM, COLUMNS, CHUNKS
-            )
+            whole = _sum_of_terms(teachers, peak, sharp, FORM, COLUMNS, CHUNKS)
         confidence = tl.where(whole > 0, peak, float("nan")) if FORM == GIVEN else confidence_of(whole)
         kept, label, bad = select_rows(
-            mask, labels, confidences, row, in_rows, confidence, label,
-            thresholds, thresholds_stride, threshold, STRICT, PER_ROW,
-        )  # fmt: skip
+            selection, row, in_rows, confidence, label, thresholds, threshold, STRICT, PER_ROW
+        )
         factor, fault = tl.where(kept, factor, 0.0), fault + bad
     if KIND == HARD:
-        losses = log_total - (tl.load(starts + label * stride, in_rows, 0.0).to(top.dtype) - top)
+        losses = log_total - (load_at(students, label, in_rows).to(top.dtype) - top)
     else:
         sharp = tl.full((), label_sharpness, top.dtype)
-        whole = _sum_of_terms(
-            teachers, in_rows, teacher_stride, classes, peak, sharp, LABEL_FORM, COLUMNS, CHUNKS
-        )
+        whole = _sum_of_terms(teachers, peak, sharp, LABEL_FORM, COLUMNS, CHUNKS)
         for chunk in range(CHUNKS):
-            terms = _terms(
-                teachers, in_rows, teacher_stride, chunk, classes, peak, sharp, LABEL_FORM, COLUMNS
-            )
-            tile = load_tile(starts, in_rows, stride, chunk, classes, COLUMNS, -float("inf"))
+            terms = _terms(teachers, chunk, peak, sharp, LABEL_FORM, COLUMNS)
+            tile = load_tile(students, chunk, COLUMNS, -float("inf"))
             soft, log_probs = terms / whole[:, None], tile - top[:, None] - log_total[:, None]
             if KIND == MSE:
                 difference = tl.exp(log_probs) - soft
-                losses += tl.sum(difference * difference, 1) / classes
+                losses += tl.sum(difference * difference, 1) / sizes[0]
             else:
                 gap = tl.log(soft) - log_probs if KIND == KL else -log_probs
                 losses += tl.sum(tl.where(soft == 0, 0.0, soft * gap), 1)
@@ -121,62 +117,56 @@ def lesson_forward(
 
 
 @row_kernel
-def lesson_backward(
-    student: tl.tensor, teacher: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
-    mask: tl.tensor, labels: tl.tensor, upstream: tl.tensor, upstream_stride: tl.tensor, grad: tl.tensor,
-    grad_image: tl.tensor, grad_stride: tl.tensor, grad_height: tl.tensor, grad_width: tl.tensor,
-    rows: tl.tensor, classes: tl.tensor, height: tl.tensor, width: tl.tensor,
-    image_stride: tl.tensor, stride: tl.tensor, height_stride: tl.tensor, width_stride: tl.tensor,
-    teacher_image: tl.tensor, teacher_stride: tl.tensor, teacher_height: tl.tensor, teacher_width: tl.tensor,
+def distillation_backward(
+    upstream: tl.tuple, grad: tl.tuple, mask: tl.tensor, labels: tl.tensor,
+    student: tl.tuple, teacher: tl.tuple, weight: tl.tuple, rows: tl.tensor, sizes: tl.tuple,
     label_sharpness: tl.float64, LABEL_FORM: tl.constexpr, KIND: tl.constexpr, REDUCTION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, in_rows = block_of(tl.program_id(0), rows, ROWS)
-    share = tl.load(upstream + row * upstream_stride, in_rows, 0.0)
+    share = load_each(upstream, row, in_rows)
     if REDUCTION == MEAN:
         share = per_row(share, rows)
     kept = in_rows  # Only these rows are read.
     if weight is not None:
-        factor = tl.load(weight + row * weight_stride, in_rows, 0).to(share.dtype)
+        factor = load_each(weight, row, in_rows).to(share.dtype)
         kept, share = kept & (factor != 0), share * factor
     if mask is not None:
         kept = kept & tl.load(mask + row, in_rows, 0)
-    starts = student + row_offsets(row, height, width, image_stride, height_stride, width_stride)
-    top, total, _ = softmax_stats(starts, kept, stride, classes, 1.0, COLUMNS, CHUNKS)
+    students = map_rows(student, row, kept, sizes)
+    top, total, _ = softmax_stats(students, 1.0, COLUMNS, CHUNKS)
     log_total, mass = tl.log(total), tl.zeros_like(top)
     if KIND == HARD:
         label = tl.load(labels + row, kept, 0)
         mass += 1
     else:
-        teachers = teacher + row_offsets(row, height, width, teacher_image, teacher_height, teacher_width)
+        teachers = map_rows(teacher, row, kept, sizes)
         sharp = tl.full((), label_sharpness, top.dtype)
-        peak, _total, _label = softmax_stats(teachers, kept, teacher_stride, classes, sharp, COLUMNS, CHUNKS)
-        whole = _sum_of_terms(
-            teachers, kept, teacher_stride, classes, peak, sharp, LABEL_FORM, COLUMNS, CHUNKS
-        )
+        peak, _total, _label = softmax_stats(teachers, sharp, COLUMNS, CHUNKS)
+        whole = _sum_of_terms(teachers, peak, sharp, LABEL_FORM, COLUMNS, CHUNKS)
         for chunk in range(CHUNKS):
-            terms = _terms(teachers, kept, teacher_stride, chunk, classes, peak, sharp, LABEL_FORM, COLUMNS)
+            terms = _terms(teachers, chunk, peak, sharp, LABEL_FORM, COLUMNS)
             soft = terms / whole[:, None]
             if KIND == MSE:
-                tile = load_tile(starts, kept, stride, chunk, classes, COLUMNS, -float("inf"))
+                tile = load_tile(students, chunk, COLUMNS, -float("inf"))
                 probs = tl.exp(tile - top[:, None] - log_total[:, None])
                 soft = probs * (probs - soft)
             mass += tl.sum(soft, 1)
-    grads = grad + row_offsets(row, height, width, grad_image, grad_height, grad_width)
+    grads = map_rows(grad, row, in_rows, sizes)
     for chunk in range(CHUNKS):
-        tile = load_tile(starts, kept, stride, chunk, classes, COLUMNS, -float("inf"))
+        tile = load_tile(students, chunk, COLUMNS, -float("inf"))
         probs = tl.exp(tile - top[:, None] - log_total[:, None])
         if KIND == HARD:
             soft = ((chunk * COLUMNS + tl.arange(0, COLUMNS))[None, :] == label[:, None]).to(top.dtype)
         else:
-            terms = _terms(teachers, kept, teacher_stride, chunk, classes, peak, sharp, LABEL_FORM, COLUMNS)
+            terms = _terms(teachers, chunk, peak, sharp, LABEL_FORM, COLUMNS)
             soft = terms / whole[:, None]
         if KIND == MSE:
-            slope = 2 * probs * (probs - soft - mass[:, None]) / classes
+            slope = 2 * probs * (probs - soft - mass[:, None]) / sizes[0]
         else:
             slope = probs * mass[:, None] - soft
         slope = tl.where(kept[:, None], slope * share[:, None], 0.0)
-        store_chunk(grads, slope, in_rows, grad_stride, chunk, classes)
+        store_chunk(grads, slope, chunk)
 
 
 def _form(probabilities: bool, sharpness: float) -> int:
@@ -204,12 +194,11 @@ def _forward(
     reduction: int,
 ) -> list[Tensor]:
     results, layout = _allocate(student, kind, reduction), layout_of(student)
-    written = *(*results, None, None, None)[:4], *layout.meeting(results[0])
-    selecting = threshold, sharpness, _form(probabilities, sharpness), strict, per_row
+    written = results[0], tuple(results[1:]) or None, *layout.meeting(results[0])
+    selecting = flat(thresholds), threshold, sharpness, _form(probabilities, sharpness), strict, per_row
+    inputs = strided_map(student), strided_map(teacher), flat(weight), layout.rows, layout.sizes
     teaching = label_sharpness, _form(probabilities, label_sharpness), kind, reduction
-    shapes = *layout.sizes, *strides(student), *strides(teacher)
-    args = student, teacher, *flat(weight), *flat(thresholds), *written, *selecting, *shapes, *teaching
-    launch(lesson_forward, layout.grid, *args, **layout.options)
+    launch(distillation_forward, layout.grid, *written, *selecting, *inputs, *teaching, **layout.options)
     return results
 
 
@@ -236,13 +225,13 @@ def _backward(
 ) -> None:
     layout = layout_of(student)
     teaching = label_sharpness, _form(bool(probabilities), label_sharpness), int(kind), int(reduction)
-    shapes = *strides(grads[0]), *layout.sizes, *strides(student), *strides(teacher)
-    args = student, teacher, *flat(weight), mask, labels, *flat(upstream), grads[0], *shapes, *teaching
-    launch(lesson_backward, layout.grid, *args, **layout.options)
+    inputs = strided_map(student), strided_map(teacher), flat(weight), layout.rows, layout.sizes
+    args = flat(upstream), strided_map(grads[0]), mask, labels, *inputs, *teaching
+    launch(distillation_backward, layout.grid, *args, **layout.options)
 
 
 fused = fuse(
-    "lesson",
+    "distillation",
     allocate=_allocate,
     forward=_forward,
     save=_save,

@@ -1,11 +1,10 @@
 """The losses on a CPU, in no more operations than a trainer would write.
 
-The references guard every row against NaN and infinity, which doubles their cost. Here any such row shows in
-the result, which is free to read on a CPU. A function then returns None, and the reference does the work.
+The references guard every row against NaN and infinity, at up to three times the cost. Here any such row
+shows in the result, which is free to read on a CPU. A function then returns None, and the reference runs.
 """
 
 import math
-import os
 
 import torch
 import torch.nn.functional as F
@@ -15,30 +14,17 @@ from torch.compiler import is_compiling
 from fastecb.kernels.launch import uses_kernels
 from fastecb.kernels.reference import PseudoLabels, check_thresholds, distribution
 
-_FULL = (torch.float32, torch.float64)
 _NO_LABEL = -(2**63)
-# As Triton itself settled it at import.
-_MAY_INTERPRET = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def serve(first: Tensor, other: Tensor) -> bool:
-    """Whether these are CPU logits of one shape and full precision, and so pass their checks too."""
+def serves(first: Tensor, *others: Tensor) -> bool:
+    """Whether these checked inputs are on a CPU, with some rows and one full-precision dtype."""
     return (
-        isinstance(first, Tensor)
-        and first.is_cpu
-        and not (is_compiling() or (_MAY_INTERPRET and uses_kernels(first)))
-        and first.dtype in _FULL
-        and first.ndim > 1
+        first.is_cpu
+        and first.dtype in (torch.float32, torch.float64)
+        and all(other.dtype is first.dtype for other in others)
         and first.numel() > 0
-        and (
-            other is first
-            or (
-                isinstance(other, Tensor)
-                and other.is_cpu
-                and other.dtype is first.dtype
-                and other.shape == first.shape
-            )
-        )
+        and not (is_compiling() or uses_kernels(first))
     )
 
 
@@ -53,31 +39,12 @@ def _reduced(losses: Tensor, factor: Tensor | None, reduction: str) -> Tensor | 
     return None if not math.isfinite(loss.item()) else losses if reduction == "none" else loss
 
 
-def hard_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor | None:
-    """The commonest call is so quick that checks would show. PyTorch refuses most of what they would."""
-    try:
-        if (
-            not (logits.is_cpu and labels.is_cpu)
-            or labels.dtype is not torch.int64
-            or logits.dtype not in _FULL
-        ):
-            return None
-        if (
-            (_MAY_INTERPRET and uses_kernels(logits))
-            or is_compiling()
-            or logits.ndim != 2
-            or not labels.numel()
-        ):
-            return None
-        return F.cross_entropy(logits, labels, None, None, _NO_LABEL)
-    except (AttributeError, IndexError, RuntimeError, ValueError):
-        return None
-
-
 def cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensor | None:
     if target.dtype is not torch.int64 and target.dtype is not logits.dtype:
         return None
     try:
+        if weight is None and target.ndim == 1:
+            return F.cross_entropy(logits, target, ignore_index=_NO_LABEL)
         losses = F.cross_entropy(logits, target, ignore_index=_NO_LABEL, reduction="none")
     except IndexError:  # a label outside the classes, which a row of weight 0 may have
         return None
@@ -90,11 +57,11 @@ def pseudo_label_loss(
     probabilities: bool = False, reduction: str = "mean",
 ) -> PseudoLabels | None:  # fmt: skip
     teacher = teacher.detach() if teacher.requires_grad else teacher
-    taught = distribution(teacher, temperature, probabilities)
-    confidence, labels = taught.max(1)
+    target = distribution(teacher, temperature, probabilities)
+    confidence, labels = target.max(1)
     if soft and label_temperature != 1:
-        del taught  # so that the next takes its memory
-        taught = distribution(teacher, temperature * label_temperature, probabilities)
+        del target  # so that the next takes its memory
+        target = distribution(teacher, temperature * label_temperature, probabilities)
     if probabilities and not math.isfinite(confidence.sum().item()):
         return None
     if isinstance(threshold, Tensor):
@@ -102,7 +69,7 @@ def pseudo_label_loss(
         threshold = threshold.to(confidence.dtype)
         threshold = threshold[labels] if threshold.ndim and not per_row else threshold
     mask = confidence.gt(threshold) if strict else confidence.ge(threshold)
-    losses = F.cross_entropy(student, taught if soft else labels, reduction="none")
+    losses = F.cross_entropy(student, target if soft else labels, reduction="none")
     loss = _reduced(losses, mask if weight is None else mask * weight, reduction)
     return None if loss is None else PseudoLabels(loss, mask, labels, confidence)
 
@@ -124,14 +91,14 @@ def consistency_loss(
 ) -> Tensor | None:  # fmt: skip
     teacher = teacher.detach() if teacher.requires_grad else teacher
     if kind == "kl" and not probabilities:
-        log_taught = (teacher if temperature == 1 else teacher / temperature).log_softmax(1)
-        return _reduced((log_taught.exp() * (log_taught - student.log_softmax(1))).sum(1), mask, reduction)
-    taught = distribution(teacher, temperature, probabilities)
+        log_target = (teacher if temperature == 1 else teacher / temperature).log_softmax(1)
+        return _reduced((log_target.exp() * (log_target - student.log_softmax(1))).sum(1), mask, reduction)
+    target = distribution(teacher, temperature, probabilities)
     if kind == "kl":
-        return _reduced(F.kl_div(student.log_softmax(1), taught, reduction="none").sum(1), mask, reduction)
+        return _reduced(F.kl_div(student.log_softmax(1), target, reduction="none").sum(1), mask, reduction)
     if mask is None and reduction == "mean":
-        return torch.ops.aten.mse_loss.default(student.softmax(1), taught)
-    return _reduced(F.mse_loss(student.softmax(1), taught, reduction="none").mean(1), mask, reduction)
+        return torch.ops.aten.mse_loss.default(student.softmax(1), target)
+    return _reduced(F.mse_loss(student.softmax(1), target, reduction="none").mean(1), mask, reduction)
 
 
 def discrepancy(a: Tensor, b: Tensor, p: int) -> Tensor:

@@ -55,7 +55,7 @@ def on_every_path(name, inputs, **options):
     return fused, usual, weighed_outputs(getattr(reference, name), inputs, **options)
 
 
-def drawn_lesson(rng, device):
+def drawn_arguments(rng, device):
     """A student and a teacher, their shared options, and what draws a number for each row."""
     pixels = rng.choices((2, 3, 4), k=rng.choice([0, 0, 1, 2, 2, 3]))
     shape = (rng.randint(3, 6), rng.randint(2, 6 if pixels else 70), *pixels)
@@ -72,7 +72,7 @@ def drawn_lesson(rng, device):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_pseudo_label_options(seed, kernel_device):
     rng = random.Random(seed)
-    inputs, options, per_row = drawn_lesson(rng, kernel_device)
+    inputs, options, per_row = drawn_arguments(rng, kernel_device)
     by_class = torch.linspace(0.1, 0.9, inputs[0].shape[1], dtype=torch.float64, device=kernel_device)
     inputs.append([np.float32(0.5), by_class, per_row()][seed % 3])
     options |= {
@@ -88,7 +88,7 @@ def test_random_pseudo_label_options(seed, kernel_device):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_consistency_options(seed, kernel_device):
-    inputs, options, per_row = drawn_lesson(random.Random(100 + seed), kernel_device)
+    inputs, options, per_row = drawn_arguments(random.Random(100 + seed), kernel_device)
     inputs.append([None, per_row(), per_row() > 0.2][seed % 3])
     options["kind"] = ["mse", "kl"][seed % 2]
     expected = weighed_outputs(written_consistency, inputs, **options)
@@ -152,7 +152,7 @@ def test_rows_of_several_chunks(kind, probabilities, kernel_device):
 @pytest.mark.parametrize("loss", ["cross_entropy", "pseudo_label_loss", "head_pseudo_label_loss", "entropy"])
 @pytest.mark.parametrize("fault", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("rows", [0, 9])
-def test_the_cpus_usual_lines_give_the_reference_whatever_a_row_holds(loss, fault, rows):
+def test_the_cpus_unguarded_losses_give_the_reference_whatever_a_row_holds(loss, fault, rows):
     for place in range(rows or 1):
         inputs = inputs_for(loss, "cpu", rows)
         inputs[0].detach()[place : place + 1, 3] = fault
@@ -192,7 +192,7 @@ def test_a_modules_tensors_move_with_it_and_a_call_may_override_its_options(kern
 
 @pytest.mark.slow
 def test_a_module_with_every_option_compiles_to_one_graph(kernel_device):
-    inputs, options, per_row = drawn_lesson(random.Random(1), kernel_device)
+    inputs, options, per_row = drawn_arguments(random.Random(1), kernel_device)
     module = kernels.PseudoLabelLoss(per_row(), per_row=True, soft=True, weight=per_row(), **options)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     assert_same(weighed_outputs(compiled, inputs), weighed_outputs(module, inputs))
