@@ -20,30 +20,45 @@ def similarities(queries: Tensor, references: Tensor) -> Iterator[tuple[slice, T
         yield rows, queries[rows] @ references.T
 
 
-class Graph:
-    """Each image joined to its nearest others by their cosine cubed, both ways, with rows that sum to 1."""
+def nearest(rows: Tensor, count: int, *, but_itself: bool = True) -> tuple[Tensor, Tensor]:
+    """Each row's largest products with the rows, and their numbers. A lone row gets itself."""
+    count = max(min(count, len(rows) - but_itself), 1)
+    products = rows.new_empty((len(rows), count))
+    numbers = torch.empty_like(products, dtype=torch.int64)
+    for some, block in similarities(rows, rows):
+        if but_itself:
+            block.diagonal(some.start).fill_(-torch.inf)
+        products[some], numbers[some] = block.topk(count)
+    return products, numbers
 
-    def __init__(self, features: Tensor) -> None:
-        count, kept = len(features), min(NEIGHBOURS, len(features) - 1)
-        cosines = features.new_empty((count, kept))
-        nearest = torch.empty_like(cosines, dtype=torch.int64)
-        for rows, block in similarities(features, features):
-            block.diagonal(rows.start).fill_(-torch.inf)
-            cosines[rows], nearest[rows] = block.topk(kept)
-        self._nearest, self._weights = nearest.T.contiguous(), (cosines.clamp(min=0) ** 3).T[..., None]
-        self._totals = self._summed(features.new_ones((count, 1)))
 
-    def _summed(self, values: Tensor) -> Tensor:
-        # An image that is like no other keeps its own value, through this faint edge to itself.
-        total = 1e-12 * values
-        for nearest, weights in zip(self._nearest, self._weights, strict=True):
-            total.addcmul_(weights, values.index_select(0, nearest)).index_add_(0, nearest, weights * values)
+class Edges:
+    """A symmetric sparse matrix: each row is joined to its `neighbours` by its `weights`, and they to it."""
+
+    def __init__(self, weights: Tensor, neighbours: Tensor, to_itself: float = 0.0) -> None:
+        self._edges = list(zip(neighbours.T.contiguous(), weights.T[..., None], strict=True))
+        self._to_itself = to_itself
+        self.degrees = self @ weights.new_ones((len(weights), 1))
+
+    def __matmul__(self, values: Tensor) -> Tensor:
+        total = self._to_itself * values
+        for ends, weights in self._edges:
+            total.addcmul_(weights, values.index_select(0, ends)).index_add_(0, ends, weights * values)
         return total
 
+
+class Graph(Edges):
+    """Each image joined to its nearest others by their cosine cubed."""
+
+    def __init__(self, features: Tensor) -> None:
+        cosines, neighbours = nearest(features, NEIGHBOURS)
+        # An image that is like no other keeps its own value, through a faint edge to itself.
+        super().__init__(cosines.clamp(min=0) ** 3, neighbours, to_itself=1e-12)
+
     def spread(self, values: Tensor, held: int = 0) -> Tensor:
-        """Each row moved towards its neighbours', but for the first `held`."""
+        """Label propagation: each row moved towards its neighbours', but for the first `held`."""
         spread = values
         for _ in range(SPREAD_ROUNDS):
-            spread = (self._summed(spread) / self._totals).lerp_(values, 1 - FROM_NEIGHBOURS)
+            spread = (self @ spread / self.degrees).lerp_(values, 1 - FROM_NEIGHBOURS)
             spread[:held] = values[:held]
         return spread
