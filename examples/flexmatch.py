@@ -28,10 +28,10 @@ class FlexMatch(Method):
         labeled, weak, strong = cnn(*views).split([len(view) for view in views])
         counts = weak.new_zeros(weak.shape[1] + 1).index_add_(0, learnt, weak.new_ones(len(learnt)))
         effect = counts[:-1] / counts.max()
-        lesson = pseudo_label_loss(strong, weak, self.config.threshold * effect / (2 - effect))
-        step.record("kept/cnn_teaches", lesson.mask)
-        step.update("total", cross_entropy(labeled, batch.labels) + lesson.loss, *cnn)
+        pseudo = pseudo_label_loss(strong, weak, self.config.threshold * effect / (2 - effect))
+        step.record("kept/cnn_teaches", pseudo.mask)
+        step.update("total", cross_entropy(labeled, batch.labels) + pseudo.loss, *cnn)
 
         images = batch.unlabeled_indices
-        latest = torch.where(lesson.confidence >= self.config.threshold, lesson.labels, learnt[images])
+        latest = torch.where(pseudo.confidence >= self.config.threshold, pseudo.labels, learnt[images])
         learnt[step.gather(images)] = step.gather(latest)

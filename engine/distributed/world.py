@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import RuntimeConfig
-from fastecb.engine.distributed.gpus import check_card
+from fastecb.engine.distributed.gpus import check_gpu
 from fastecb.engine.distributed.process_groups import Groups, process_groups
 from fastecb.engine.distributed.watchdog import Watchdog
 
@@ -173,7 +173,7 @@ def choose_device(setting: str) -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise InputError(f"This process needs GPU {index}, but PyTorch sees {torch.cuda.device_count()} GPUs")
-    check_card(index)
+    check_gpu(index)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -9,12 +9,11 @@ from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.views import check_views, is_labeled
+from fastecb.engine.execution.active_learning import ASKED
 from fastecb.engine.methods.base import Copy, Method, Sizes
 from fastecb.engine.models.ensemble import members
 from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, SELECTED, STATE
 
-# In the state of a method that asks for labels, the engine's record of which images it has.
-ASKED = "asked"
 BASE_MODULES = ("vit", "cnn", "vit_head", "cnn_head")
 NO_VIT = "{} needs a ViT, but model.vit is null. Name one, or choose a method that trains a CNN alone."
 

@@ -1,10 +1,11 @@
 """Refuses a method that keeps something from step to step where no checkpoint would find it."""
 
+import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 @contextmanager
 def refusing_hidden_state(learner: Learner) -> Iterator[None]:
-    """Around a step or a pause. It sees attributes, class attributes, closures and globals."""
+    """Around a step or a hook. It sees the method's attributes, its classes' and their files' globals."""
     before = _marks(learner)
     yield
     after = _marks(learner)
@@ -37,14 +38,11 @@ def refusing_hidden_state(learner: Learner) -> Iterator[None]:
 def _marks(learner: Learner) -> dict[str, object]:
     method = learner.method
     places: dict[str, object] = {f"self.{name}": value for name, value in vars(method).items()}
-    for owner in type(method).__mro__:
-        if owner not in Method.__mro__:
-            for name, value in vars(owner).items():
-                if isinstance(value, FunctionType):
-                    places |= _reachable(value, set())
-                elif not name.startswith("__"):
-                    places[f"{owner.__name__}.{name}"] = value
-    marks = {name: _mark(value, DEEPEST) for name, value in places.items()}
+    marks: dict[str, object] = {}
+    for owner in set(type(method).__mro__) - set(Method.__mro__):
+        places |= {f"{owner.__name__}.{name}": value for name, value in _own(owner).items()}
+        marks |= {name: _glance(value) for name, value in _own(sys.modules.get(owner.__module__)).items()}
+    marks |= {name: _mark(value, DEEPEST) for name, value in places.items()}
     marks |= {f"step.{name}": True for name in vars(learner.networks)}
     # What is saved may change, but only in place: a graph would go on reading the old tensor.
     marks |= {f"step.state[{name!r}]": id(tensor) for name, tensor in learner.networks.state.items()}
@@ -52,36 +50,22 @@ def _marks(learner: Learner) -> dict[str, object]:
         if name not in BASE_MODULES and name.removesuffix("_head") not in learner.copies:
             saved = module.state_dict()
             for path, part in module.named_modules(prefix=name):
-                marks |= {f"{path}.{key}": _mark(value, DEEPEST) for key, value in _attributes(part).items()}
+                marks |= {f"{path}.{key}": _mark(value, DEEPEST) for key, value in _own(part).items()}
             for key, buffer in module.named_buffers():
                 marks[f"{name}.{key}"] = buffer.data_ptr() if key in saved else _mark(buffer, 1)
     return marks
 
 
-def _attributes(module: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+def _own(owner: object) -> dict[str, object]:
+    """Its attributes, less Python's and PyTorch's."""
+    found = getattr(owner, "__dict__", {}).items()
+    return {name: value for name, value in found if name[:2] != "__" and name not in _MODULE_INTERNALS}
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
-
-
-def _reachable(function: FunctionType, seen: set[FunctionType]) -> dict[str, object]:
-    """The variables that `function` names, and those of the functions beside it that it calls."""
-    seen.add(function)
-    code, scope = function.__code__, function.__globals__
-    found: dict[str, object] = {name: scope[name] for name in _names(code) if name in scope}
-    found |= {
-        name: cell.cell_contents
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    }
-    for value in list(found.values()):
-        if isinstance(value, FunctionType) and value.__globals__ is scope and value not in seen:
-            found |= _reachable(value, seen)
-    return found
+def _glance(value: object) -> object:
+    """For a global, which may be a script's whole data set: reading it through would take too long."""
+    size = len(value) if isinstance(value, list | dict | set | deque) else None
+    return id(value), size, value._version if isinstance(value, torch.Tensor) else None
 
 
 def _mark(value: Any, depth: int) -> object:
@@ -98,7 +82,7 @@ def _mark(value: Any, depth: int) -> object:
     if not depth or isinstance(value, type | ModuleType | FunctionType):
         return id(value)
     if isinstance(value, nn.Module):
-        value = dict(value.named_parameters()) | dict(value.named_buffers()) | _attributes(value)
+        value = dict(value.named_parameters()) | dict(value.named_buffers()) | _own(value)
     if isinstance(value, Mapping):
         value = list(value.items())
     if isinstance(value, list | tuple | set | deque):

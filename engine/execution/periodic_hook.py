@@ -1,35 +1,22 @@
-"""A method's periodic work between steps, outside the graph."""
+"""A method's periodic hook: its work between steps, outside the graph. The manual calls it a pause."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastecb.data_pipeline.backends import Backend
-from fastecb.data_pipeline.datasets.listing import NO_LABEL
-from fastecb.data_pipeline.datasets.splits import SETS, ImageSet, Splits
+from fastecb.data_pipeline.datasets.splits import SETS, ImageSet
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.evaluation.scoring import Reader, read_all
-from fastecb.engine.execution.declarations import ASKED
+from fastecb.engine.execution.active_learning import Oracle
+from fastecb.engine.execution.declarations import BASE_MODULES
 from fastecb.engine.execution.hidden_state import refusing_hidden_state
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.base import Method
-
-_SHARED_WITH_STEPS = (
-    "branches",
-    "modules",
-    "sizes",
-    "state",
-    "number",
-    "progress",
-    "vit",
-    "cnn",
-    "vit_head",
-    "cnn_head",
-)
+from fastecb.engine.methods.step import Networks
 
 
-def is_pause_due(learner: Learner, step: int) -> bool:
+def is_hook_due(learner: Learner, step: int) -> bool:
     """Before this step of the adaptation."""
     method = learner.method
     if type(method).refresh is Method.refresh and type(method).sampling is Method.sampling:
@@ -37,7 +24,7 @@ def is_pause_due(learner: Learner, step: int) -> bool:
     return method.pauses_before(step)
 
 
-def take_pause(learner: Learner, backend: Backend, step: int) -> None:
+def run_hook(learner: Learner, backend: Backend, step: int) -> None:
     learner.prepare("adapt", step)
     learner.reseed(step)  # alike on every rank, which must all come to the same state
     pause: Any = _Pause(learner, backend)
@@ -54,13 +41,6 @@ def take_pause(learner: Learner, backend: Backend, step: int) -> None:
             state[name] = tensor
 
 
-def asked_digests(learner: Learner, splits: Splits) -> list[int]:
-    """Of the images whose labels the method has asked for."""
-    if not learner.method.asks_for_labels:
-        return []
-    return splits.digests(splits.unlabeled)[learner.networks.state[ASKED].cpu().numpy()].tolist()
-
-
 class _Pause:
     """The `Pause` of `methods/step.py`."""
 
@@ -70,7 +50,9 @@ class _Pause:
         self._learner, self._backend = learner, backend
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _SHARED_WITH_STEPS:
+        if name in ("labels_left", "askable", "ask"):
+            return getattr(Oracle(self._learner, self._backend.splits), name)
+        if name not in Networks.__annotations__ and name not in BASE_MODULES:
             raise AttributeError(f"a pause has no {name!r}")
         return getattr(self._learner.networks, name)
 
@@ -89,28 +71,3 @@ class _Pause:
 
     def start_again(self, origin: str) -> None:
         self._learner.start_again(origin)
-
-    @property
-    def _asked(self) -> torch.Tensor:
-        if not self._learner.method.asks_for_labels:
-            raise InputError("A method that asks for labels must declare `asks_for_labels`.")
-        return self._learner.networks.state[ASKED]
-
-    @property
-    def labels_left(self) -> int:
-        return self._backend.splits.withheld - int(self._asked.sum())
-
-    def _answers(self) -> torch.Tensor:
-        splits = self._backend.splits
-        selects = np.isin(splits.digests(splits.unlabeled), splits.digests(splits.validation))
-        labels = np.where(selects, NO_LABEL, [entry.label for entry in splits.listing.unlabeled])
-        return torch.from_numpy(labels).to(self._asked.device)
-
-    def askable(self) -> torch.Tensor:
-        return ((self._answers() != NO_LABEL) & ~self._asked).nonzero()[:, 0]
-
-    def ask(self, images: torch.Tensor) -> torch.Tensor:
-        if len(images) > self.labels_left or not torch.isin(images, self.askable()).all():
-            raise InputError("A method may ask for at most `labels_left` labels, all of `askable` images.")
-        self._asked[images] = True
-        return self._answers()[images]

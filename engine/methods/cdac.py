@@ -50,12 +50,12 @@ class CDAC(Method):
         products = p @ p1.T
         clustering = (torch.where(same, products, 1 - products).clamp_min(0) + EPSILON).log().mean()
 
-        lesson = pseudo_label_loss(second, weak, config.threshold)
+        pseudo = pseudo_label_loss(second, weak, config.threshold)
         ramp = torch.exp(-5 * (1 - steps_done(step) / self.steps(config.ramp)).clamp_min(0) ** 2)
         consistency = config.consistency_weight * ramp * discrepancy(first, second, p=2)
 
         step.record("pairs/alike", same)
-        step.record("kept/cnn_teaches", lesson.mask)
+        step.record("kept/cnn_teaches", pseudo.mask)
         step.record("loss/clustering", clustering)
         step.record("loss/consistency", consistency)
-        step.update("unlabeled", clustering + lesson.loss + consistency, cnn, head)
+        step.update("unlabeled", clustering + pseudo.loss + consistency, cnn, head)

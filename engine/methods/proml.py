@@ -76,7 +76,7 @@ class ProML(Method):
         labeled, weak, strong = map(head.classify, hidden)
         embedded = [head.embed(rows) for rows in hidden]
         of_labeled, of_weak, of_strong = (rows @ F.normalize(prototypes).T for rows in embedded)
-        lesson = pseudo_label_loss(strong, weak, config.threshold)
+        pseudo = pseudo_label_loss(strong, weak, config.threshold)
         moved_to = step.share_of(transported(step.gather(of_weak.detach())))
 
         def confusion(scale: float, *views: Tensor) -> Tensor:
@@ -86,14 +86,14 @@ class ProML(Method):
         within = 1 - of_strong.gather(1, moved_to[:, None]).mean()
         late = is_late * (confusion(head.scale, of_weak, of_strong) + between + within)
         supervised = cross_entropy(labeled, batch.labels)
-        early = supervised + lesson.loss + confusion(SHARPNESS, weak, strong)
-        step.record("kept/cnn_teaches", lesson.mask)
+        early = supervised + pseudo.loss + confusion(SHARPNESS, weak, strong)
+        step.record("kept/cnn_teaches", pseudo.mask)
         for name, term in {"supervised_cnn": supervised, "between": between, "within": within}.items():
             step.record(f"loss/{name}", term)
         step.update("total", early + late, cnn, head)
 
-        unsure = torch.where(is_late & (lesson.confidence >= config.transport_threshold), moved_to, -1)
-        guesses = torch.where(lesson.mask & (step.number > self.steps(SHOTS_ALONE)), lesson.labels, unsure)
+        unsure = torch.where(is_late & (pseudo.confidence >= config.transport_threshold), moved_to, -1)
+        guesses = torch.where(pseudo.mask & (step.number > self.steps(SHOTS_ALONE)), pseudo.labels, unsure)
         members = step.gather(torch.cat([embedded[0][shots], embedded[1]]).detach())
         classes = step.gather(torch.cat([batch.labels[shots], guesses]))
         means, present = class_means(members, classes, len(prototypes))

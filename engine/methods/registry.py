@@ -24,40 +24,49 @@ def find_method(name: str) -> type[Method]:
     """This runs the code that `name` points to, so only a command to train may call it."""
     if name in METHODS:
         return METHODS[name]
-    place, _, class_name = name.rpartition(":")
-    if not place:
+    if ":" not in name:
         nearest = difflib.get_close_matches(name.lower(), METHODS, 1, 0)[0]
         raise InputError(
             f"method.name is {name!r}. Did you mean {nearest!r}? The built-in methods are "
             f"{', '.join(METHODS)}, and your own is file.py:Class or package.module:Class."
         )
-    module = _run_file(Path(place).expanduser()) if place.endswith(".py") else _import(place)
-    found = getattr(module, class_name, None)
-    if not _is_method(found):
-        present = ", ".join(name for name, value in vars(module).items() if _is_method(value))
+    found = find_class(name, Method, "method.name")
+    if found.adapt is Method.adapt:
+        raise InputError(f"method.name: {name} does not define `adapt`.")
+    return found
+
+
+def find_class(name: str, base: type[Any], key: str) -> type[Any]:
+    """The subclass of `base` that the setting `key` names as file.py:Class or package.module:Class."""
+    place, _, class_name = name.rpartition(":")
+    if not place:
+        raise InputError(f"{key} is {name!r}, but must be file.py:Class or package.module:Class.")
+    module = _run_file(Path(place).expanduser(), key) if place.endswith(".py") else _import(place, key)
+    classes = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base
+    }
+    if class_name not in classes:
         raise InputError(
-            f"method.name: {place} has no subclass of Method named {class_name!r} that defines `adapt`. "
-            f"It has: {present or 'none'}."
+            f"{key}: {place} has no subclass of {base.__name__} named {class_name!r}. "
+            f"It has: {', '.join(classes) or 'none'}."
         )
-    return typing.cast(type[Method], found)
+    return classes[class_name]
 
 
-def _is_method(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Method) and value.adapt is not Method.adapt
-
-
-def _import(name: str) -> ModuleType:
+def _import(name: str, key: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"method.name: cannot import {name} ({error}). Install it, or name its file as file.py:Class."
+            f"{key}: cannot import {name} ({error}). Install it, or name its file as file.py:Class."
         ) from error
 
 
-def _run_file(path: Path) -> ModuleType:
+def _run_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
-        raise InputError(f"method.name: there is no file {path.absolute()}")
+        raise InputError(f"{key}: there is no file {path.absolute()}")
     # Named by its content, so that a file edited between two runs of one process is read again.
     source = path.read_bytes()
     name = f"fastecb_method_{hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]}"

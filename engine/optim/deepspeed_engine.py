@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -76,7 +75,7 @@ def _import_for(world: World) -> Any:
             CUDA_Accelerator() if world.device.type == "cuda" else CPU_Accelerator()
         )
     # Its own group would have no order with ours and another timeout, and would outlive this world.
-    world.on_leaving.enter_context(patch.object(groups, "_WORLD_GROUP", dist.group.WORLD))
+    _override(world.on_leaving, groups, "_WORLD_GROUP", dist.group.WORLD)
     return deepspeed
 
 
@@ -97,9 +96,13 @@ def _allow_float64(deepspeed: Any, stack: ExitStack) -> None:
     """DeepSpeed has no such setting, and would round weights and gradients to float32."""
     zero, wide = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer, torch.float64
     configure = zero._configure_master_weights
-    for owner, name, value in (
-        (deepspeed.DeepSpeedEngine, "get_data_types", lambda _: (wide, wide)),
-        (deepspeed.DeepSpeedEngine, "communication_data_type", property(lambda _: wide)),
-        (zero, "_configure_master_weights", lambda *args, **kwargs: configure(*args, **kwargs) and wide),
-    ):
-        stack.enter_context(patch.object(owner, name, value))
+    _override(stack, deepspeed.DeepSpeedEngine, "get_data_types", lambda _: (wide, wide))
+    _override(stack, deepspeed.DeepSpeedEngine, "communication_data_type", property(lambda _: wide))
+    _override(
+        stack, zero, "_configure_master_weights", lambda *args, **more: configure(*args, **more) and wide
+    )
+
+
+def _override(until: ExitStack, owner: object, name: str, value: object) -> None:
+    until.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -10,7 +10,8 @@ from fastecb.data_pipeline.datasets.splits import ImageSet
 from fastecb.engine.config.schema import PHASES
 from fastecb.engine.evaluation.scoring import Scores, judge, scored_branches
 from fastecb.engine.evaluation.verdict import verdict
-from fastecb.engine.execution.declarations import ASKED, is_of_base_module
+from fastecb.engine.execution.active_learning import asked_rows
+from fastecb.engine.execution.declarations import is_of_base_module
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.environment import hardware, versions
 from fastecb.engine.runs.own_split import domains_digest
@@ -159,5 +160,5 @@ def _data(loop: "Loop") -> dict[str, Any]:
 
 
 def _asked_names(loop: "Loop") -> list[str]:
-    rows = loop.learner.networks.state[ASKED].nonzero()[:, 0].tolist()
+    rows = asked_rows(loop.learner).tolist()
     return [loop.backend.splits.listing.unlabeled[row].name for row in rows]

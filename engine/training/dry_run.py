@@ -17,7 +17,7 @@ from fastecb.engine.evaluation.selector import sample_of
 from fastecb.engine.execution.feeding import learners_planner
 from fastecb.engine.execution.hidden_state import refusing_hidden_state
 from fastecb.engine.execution.learner import Learner
-from fastecb.engine.execution.periodic_hook import is_pause_due, take_pause
+from fastecb.engine.execution.periodic_hook import is_hook_due, run_hook
 from fastecb.engine.execution.stepper import MEMORY, Stepper, release_memory
 from fastecb.engine.methods.head_start import BATCHES_PER_STEP
 from fastecb.engine.runs.checkpoints import Progress
@@ -59,9 +59,9 @@ def rehearse(learner: Learner, splits: Splits, progress: Progress, warn: Callabl
 
 def rehearse_pause(learner: Learner, backend: Backend) -> None:
     """So that a fault in a method's pause shows before the warm-up, and not after it."""
-    if learner.config.schedule.adapt_steps and is_pause_due(learner, 0):
+    if learner.config.schedule.adapt_steps and is_hook_due(learner, 0):
         before = learner.state()
-        take_pause(learner, backend, 0)
+        run_hook(learner, backend, 0)
         learners_planner(learner, backend.splits)  # which checks the samplers' weights
         learner.load(before)
 

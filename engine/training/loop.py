@@ -14,9 +14,10 @@ from fastecb.engine.config.schema import Phase
 from fastecb.engine.distributed.world import RankLost
 from fastecb.engine.evaluation.scoring import Scores, score, scored_branches
 from fastecb.engine.evaluation.selector import Choice
+from fastecb.engine.execution.active_learning import asked_rows
 from fastecb.engine.execution.feeding import learners_planner
 from fastecb.engine.execution.learner import Learner
-from fastecb.engine.execution.periodic_hook import asked_digests, is_pause_due, take_pause
+from fastecb.engine.execution.periodic_hook import is_hook_due, run_hook
 from fastecb.engine.execution.step_check import checked_stepper
 from fastecb.engine.execution.stepper import release_memory
 from fastecb.engine.monitoring.journal import Journal
@@ -82,7 +83,7 @@ class Loop:
 
     @property
     def asked(self) -> list[int]:
-        return asked_digests(self.learner, self.backend.splits)
+        return self.backend.splits.digests(self.backend.splits.unlabeled)[asked_rows(self.learner)].tolist()
 
     @property
     def splits(self) -> Splits:
@@ -179,11 +180,11 @@ class Loop:
     def _load(self, feed: Feed, stop: int) -> None:
         """Make the next step ready, or stop before it."""
         step = self.progress.step
-        if self.progress.phase == "adapt" and is_pause_due(self.learner, step):
+        if self.progress.phase == "adapt" and is_hook_due(self.learner, step):
             self._stop_if_needed()
             before = self.learner.state()
             with self._holding_errors():
-                take_pause(self.learner, self.backend, step)
+                run_hook(self.learner, self.backend, step)
                 feed.restart(self._planner(), step, stop)
                 self._window.wait_for(feed.load)
             self._stop_if_needed(undo=before)  # a resumed run takes this pause itself

@@ -18,9 +18,9 @@ def teach(
 ) -> None:
     """Update `student` on its features `strong`, towards what the head `teacher` makes of `weak`."""
     head = student.head
-    lesson = head_pseudo_label_loss(
+    pseudo = head_pseudo_label_loss(
         head.fc1(strong), head.fc2.weight, teacher.fc1(weak).detach(), teacher.fc2.weight.detach(),
         tau, scale=LOGIT_SCALE,
     )  # fmt: skip
-    step.record(f"kept/{name}", lesson.mask)
-    step.update(name, lesson.loss, *student)
+    step.record(f"kept/{name}", pseudo.mask)
+    step.update(name, pseudo.loss, *student)
