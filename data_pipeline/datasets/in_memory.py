@@ -21,6 +21,7 @@ from fastecb.data_pipeline.datasets.domain import NO_CLASS, PARTS, Domain, Membe
 from fastecb.data_pipeline.datasets.listing import NO_LABEL
 from fastecb.data_pipeline.datasets.locating import STORED, STORED_TABLE, Locator
 from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.arrays import Array, to_pillow
 
 _IMAGE_KEYS = ("image", "img")
 _LABEL_KEYS = ("label", "labels", "class", "category")
@@ -181,21 +182,11 @@ def _image(value: Any) -> bytes | Image.Image:
         return Path(value).read_bytes()
     if isinstance(value, bytes | Image.Image):
         return value
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
-        value = np.moveaxis(value, 0, -1) if value.ndim == 3 and len(value) in (1, 3, 4) else value
-    if not isinstance(value, np.ndarray) or value.shape[2:] not in ((), (1,), (3,), (4,)) or value.ndim < 2:
-        found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
-        raise InputError(f"expected a Pillow image, a path, a CHW tensor or an HWC array, but found {found}.")
-    if value.dtype != np.uint8:
-        if value.dtype.kind != "f" or not (value.min() >= 0 and value.max() <= 1):
-            raise InputError(
-                f"its {value.dtype} pixels run from {value.min():g} to {value.max():g}. Give uint8, or "
-                "floats from 0 to 1, with no Normalize transform: fastecb normalises them itself."
-            )
-        value = np.rint(value * 255).astype(np.uint8)
-    return Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
+    if not isinstance(value, Array):
+        raise InputError(
+            f"expected a Pillow image, a path, a tensor or an array, but found {type(value).__name__}."
+        )
+    return to_pillow(value, None, "its image")
 
 
 def _class_name(label: Any, names: Sequence[str] | None) -> str:

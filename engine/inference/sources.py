@@ -12,9 +12,9 @@ from PIL import Image
 
 from fastecb.data_pipeline.datasets.walking import DEAD_LINKS, UNLISTABLE, walk
 from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.images.arrays import Array, to_pillow
 from fastecb.data_pipeline.images.formats import reading
 from fastecb.data_pipeline.images.reading import as_seen, decode, open_image
-from fastecb.engine.inference.arrays import Array, to_pillow
 
 Encoded = bytes | bytearray | memoryview
 OneImage = Path | Image.Image | Array | Encoded | IO[bytes]

@@ -63,9 +63,9 @@ def test_the_name_follows_the_content_and_nothing_is_written_twice(tmp_path):
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        (TensorDataset(TENSOR / 128 - 1), "Item 0 .* no Normalize"),
+        (TensorDataset(TENSOR / 128 - 1), "Item 0 .* do not normalise"),
         (TensorDataset(TENSOR, torch.eye(3)), "Item 0 .* its label"),
-        (TensorDataset(torch.ones(3, 8)), r"an array of shape \(8,\)"),
+        (TensorDataset(torch.ones(3, 8)), r"the shape \(8,\)"),
         ([("absent.jpg", 0)], "Item 0 .* No such file"),
         ([{"image": PIXELS[0], "breed": 1}], "data.label_column .* image, breed"),
         (iter(PIXELS), "iterator"),

@@ -51,12 +51,12 @@ def _eight_bits(levels: np.ndarray, bit_depth: int | None, name: str) -> np.ndar
             f"{name} holds {levels.dtype}, which has no fixed range. "
             "Give uint8, uint16, or floating-point levels from 0 to 1."
         )
-    scaled = np.rint(255 * levels.astype(np.float32))
+    scaled = np.rint(255 * levels.astype(np.promote_types(levels.dtype, np.float32)))
     if np.isnan(scaled).any():
         raise InputError(f"{name} has levels that are NaN")
     if scaled.min() < 0 or scaled.max() > 255:
         raise InputError(
             f"{name} has levels from {levels.min():.4g} to {levels.max():.4g}, but floating-point ones must "
-            "be from 0 to 1. Divide levels of up to 255 by 255, and do not normalise: the model does that."
+            "be from 0 to 1. Divide levels of up to 255 by 255, and do not normalise: fastecb does that."
         )
     return scaled.astype(np.uint8)
