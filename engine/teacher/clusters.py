@@ -1,4 +1,7 @@
-"""Spherical k-means, on any device, and how well predicted classes agree with its clusters."""
+"""k-means, and how well predicted classes agree with its clusters.
+
+scikit-learn has both, but training must run without it, and on a GPU.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,7 @@ from fastecb.engine.teacher.neighbours import similarities
 ROUNDS = 25
 # k-means finds a local optimum, so a score is the mean over several.
 STARTS = 3
+SHUFFLES = 4
 
 
 def k_means(features: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
@@ -43,14 +47,23 @@ def entropy(shares: Tensor) -> Tensor:
     return torch.special.entr(shares).sum(-1)
 
 
-def adjusted_mutual_information(first: Tensor, second: Tensor) -> float:
-    """1 for the same grouping, and about 0 for chance."""
-    from sklearn.metrics import adjusted_mutual_info_score  # which a run that has labels can do without
+def _label_entropy(labels: Tensor) -> float:
+    return float(entropy(labels.unique(return_counts=True)[1].double() / len(labels)))
 
-    # Two groupings that tell nothing would score 1, and a collapsed model would be selected.
-    if any(len(labels.unique()) in (1, len(labels)) for labels in (first, second)):
-        return 0.0
-    return float(adjusted_mutual_info_score(first.cpu().numpy(), second.cpu().numpy()))
+
+def adjusted_mutual_information(first: Tensor, second: Tensor) -> float:
+    """1 for the same grouping, and about 0 for chance, whose level is found by shuffling."""
+    first, second = first.cpu(), second.cpu()
+    apart, width = _label_entropy(first) + _label_entropy(second), int(second.max()) + 1
+
+    def shared(other: Tensor) -> float:
+        return apart - _label_entropy(first * width + other)
+
+    generator = torch.Generator().manual_seed(0)
+    shuffled = (second[torch.randperm(len(second), generator=generator)] for _ in range(SHUFFLES))
+    chance = sum(map(shared, shuffled)) / SHUFFLES
+    room = apart / 2 - chance
+    return (shared(second) - chance) / room if room > 1e-9 else 0.0
 
 
 class Clusters:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import adjusted_mutual_info_score, roc_auc_score
 
 from fastecb.engine.teacher import neighbours, probe
 from fastecb.engine.teacher.clusters import adjusted_mutual_information, k_means
@@ -68,10 +68,13 @@ def test_the_probe_is_logistic_regression_with_groups_that_weigh_alike():
     np.testing.assert_allclose(Probe([many, few], 3)(many.features), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize(("groups", "score"), [([0, 0, 1, 1], 1), ([0, 0, 0, 0], 0), ([0, 1, 2, 3], 0)])
-def test_the_same_grouping_scores_1_unless_it_tells_nothing(groups, score):
-    groups = torch.tensor(groups)
-    assert adjusted_mutual_information(groups, 3 - groups) == pytest.approx(score)
+@pytest.mark.parametrize("kept", [0.0, 0.5, 1.0])
+def test_adjusted_mutual_information_is_scikit_learns(kept):
+    random = np.random.default_rng(0)
+    first = random.integers(20, size=500)
+    second = np.where(random.random(500) < kept, (first + 3) % 20, random.integers(20, size=500))
+    found = adjusted_mutual_information(torch.tensor(first), torch.tensor(second))
+    assert found == pytest.approx(adjusted_mutual_info_score(first, second), abs=0.01)
 
 
 def test_k_means_ends_with_each_centre_at_its_members_mean():
