@@ -52,6 +52,7 @@ PAPERS_METHODS = {
     "g_abc": _ANY | {"method.table_threshold": 0.4, "method.refresh_interval": 0.4},
     "star": _ANY | {"method.ask_interval": 0.25},
     "sentry": {"method.refresh_interval": 0.5, "method.queue": 6, "data.shots": 0},
+    "coal": {"method.refresh_interval": 0.5, "data.shots": 0},
     "jan": {"data.shots": 0},
     "gsde": {"method.rounds": 2, "data.shots": 0},
     "atdoc": {},

@@ -4,6 +4,7 @@ from fastecb.engine.methods.atdoc import ATDOC
 from fastecb.engine.methods.base import Method
 from fastecb.engine.methods.bnm import BNM
 from fastecb.engine.methods.cdac import CDAC
+from fastecb.engine.methods.coal import COAL
 from fastecb.engine.methods.dann import DANN
 from fastecb.engine.methods.decota import DECOTA
 from fastecb.engine.methods.ecb import ECB
@@ -35,6 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "g_abc": GABC,
     "star": STar,
     "sentry": SENTRY,
+    "coal": COAL,
     "jan": JAN,
     "gsde": GSDE,
     "atdoc": ATDOC,

@@ -1,4 +1,4 @@
-"""The thirteen methods in short runs: each one's mechanism fires, and each resumes."""
+"""The papers' methods in short runs: each one's mechanism fires, and each resumes."""
 
 import shutil
 from dataclasses import replace
@@ -68,6 +68,11 @@ MECHANISMS = {
     ),
     "sentry": lambda logged, state: (
         any(logged["kept/consistent"]) and (state["state.queue"] >= 0).all() and "sampling.unlabeled" in state
+    ),
+    "coal": lambda logged, state: (
+        any(logged["loss/self_training"])
+        and 8 <= (state["state.labels"] >= 0).sum() <= 12  # 30% of 33, rounded in each class
+        and "sampling.source" in state
     ),
     "jan": fired("loss/transfer"),
     "gsde": lambda logged, state: (
