@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The folders under their import names, for mypy and for machines where nothing can be installed.
 TREE := build/tree/fastecb
 
-.PHONY: install demo test test-slow test-gpu lint bench census bench-scaling reproduce gpu-check tree
+.PHONY: install demo test test-slow test-gpu test-oldest lint bench census bench-scaling reproduce gpu-check tree
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -27,9 +27,22 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
-# On a card, or under the command in RUNNER. ARGS go to pytest.
+# On a GPU, or under the command in RUNNER. ARGS go to pytest.
 test-gpu: install
 	$(RUNNER) $(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)
+
+# The oldest versions that pyproject.toml allows, in an environment of their own.
+OLDEST ?= .venv-oldest
+$(OLDEST)/.full: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --no-compile $(shell $(PYTHON) .ci/lower_bounds.py onnx) pytest
+	touch $@
+
+# The traces, a failed capture and a whole run. Those on a GPU need one, or RUNNER.
+test-oldest: $(OLDEST)/.full tree
+	PYTHONPATH=$(CURDIR)/build/tree $(RUNNER) $(OLDEST)/bin/python -m pytest $(ARGS) \
+	    tests/test_parity.py tests/test_whole_run.py tests/engine/execution/test_fallbacks.py \
+	    -k 'reference_losses or baseline or (fused_encoders and gpu) or whole_run or planted_fault'
 
 lint: install tree
 	$(BIN)/ruff check .
@@ -43,7 +56,7 @@ bench: install census
 DRYGPU ?= ../shared/tools/drygpu/drygpu
 census: .venv/.core
 ifeq ($(wildcard $(DRYGPU)),)
-	@echo "No census: there is no $(DRYGPU). On a card, 'fastecb bench' counts the launches."
+	@echo "No census: there is no $(DRYGPU). On a GPU, 'fastecb bench' counts the launches."
 else
 	$(DRYGPU) --census $(BIN)/python -m benchmarks.census
 endif

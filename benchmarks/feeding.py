@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
 from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS, Augmentation
 from fastecb.data_pipeline.workers import usable_cores
+from fastecb.engine.timing import clock
 from fastecb.kernels.augment.operations import OPERATIONS_PER_VIEW, Operation
 
 __all__ = ["measure", "write_images"]
@@ -163,21 +163,14 @@ def skip_reason(way: str, device: torch.device) -> str | None:
     return None
 
 
-def finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def _seconds_per_call(step: Step, device: torch.device, seconds: float) -> float:
-    finish(device)
-    started, calls = time.perf_counter(), 0
+    started, calls = clock(device), 0
     # Whole rounds, as the authors' workers deliver four batches at a time.
     while calls == 0 or time.perf_counter() - started < seconds:
         for _ in range(AUTHORS_WORKERS):
             step()
         calls += AUTHORS_WORKERS
-    finish(device)
-    return (time.perf_counter() - started) / calls
+    return (clock(device) - started) / calls
 
 
 def _render_milliseconds(task: Task, steps: int = 50) -> float:
@@ -211,7 +204,7 @@ def measure(device: torch.device, toy: bool) -> dict[str, Any]:
             "views_per_second": {},
             "skipped": {},
         }
-        plans = map(partial(task.planner.plan, "adapt"), range(ENDLESS))
+        plans = map(task.planner.plan, range(ENDLESS))
         report["plan_milliseconds"] = 1e3 * _seconds_per_call(plans.__next__, device, size.seconds / 10)
         for way in WAYS:
             if reason := skip_reason(way, device):

@@ -112,7 +112,7 @@ class Check:
 
     def _climb(self, part: str) -> None:
         ladder = self.ladder(part)
-        compiles = any(job.rung == "autocast_compile" and job.kind == "time" for job in ladder.left())
+        compiles = any(job[:3] == ("time", "adapt", "autocast_compile") for job in ladder.left())
         if compiles and self.at_once > 1 and not self.toy:
             if ladder.heats[0][1] == HEADLINE:  # which must not wait for the compiler
                 replace(ladder, heats=ladder.heats[:1], counts=False).climb(self.deadline, self.tell)

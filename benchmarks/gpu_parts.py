@@ -44,7 +44,7 @@ def tests(world: World, toy: bool) -> Result:
     """At toy size it collects them all and runs a few."""
     elsewhere = [f"--ignore=tests/{name}.py" for name in ("test_parity", "test_gpu_check")]
     few = ["-k", "test_source_that_does_not_compile"] * toy
-    return _pytest("tests", *elsewhere, "-p", "benchmarks.skip_uninstalled", "-m", "gpu", *few, workers=6)
+    return _pytest("tests", *elsewhere, "-p", "benchmarks.skip_uninstalled", "-m", "gpu", *few, workers=8)
 
 
 def traces(world: World, toy: bool) -> Result:

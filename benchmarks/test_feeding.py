@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import feeding
 from fastecb.data_pipeline.plan import Planner
+from fastecb.engine.timing import clock
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 STEPS = 2 * feeding.AUTHORS_WORKERS
@@ -28,7 +29,7 @@ def test_views_per_second(benchmark, task, way):
         def steps():
             for _ in range(STEPS):
                 step()
-            feeding.finish(DEVICE)
+            clock(DEVICE)  # waits for the device
 
         benchmark.pedantic(steps, rounds=3)
     if benchmark.stats:

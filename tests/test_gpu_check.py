@@ -1,16 +1,20 @@
 """The GPU check stays ready to run, and the docs show what it wrote."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
+import torch
 
-from benchmarks import precision, tables
-from benchmarks.gpu_check import PARTS
+from benchmarks import gpu_check, precision, tables
+from benchmarks.gpu_check import PARTS, Check, parse
 from benchmarks.skip_uninstalled import REQUIRED
 from fastecb.engine.bench import ladder
+from fastecb.engine.bench.apart import Failed, OutOfTime
 from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, choose_device
 from fastecb.engine.execution.learner import Learner
@@ -35,14 +39,47 @@ def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tm
         command, cwd=toy.REPOSITORY, env=toy.environment(), capture_output=True, text=True
     )
     print(process.stdout)
-    assert process.returncode == 0, process.stderr
+    assert process.stdout.startswith("adapt, turn 1 of 1: authors"), process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
-    assert {part for part, status in report["parts"].items() if status["passed"]} == set(PARTS)
-    assert {*ladder.BASELINES, "engine", "fastecb"} <= set(report["adapt_step_ms"]) & set(
-        report["warmup_step_ms"]
-    )
+    assert list(report["parts"]) == list(PARTS)
+    errors = {part: status["error"] for part, status in report["parts"].items() if not status["passed"]}
+    # The emulator's profiler sees no kernels, which must fail what rests on it and nothing else.
+    empty = "RuntimeError: the profiler saw no kernels"
+    unprofiled = {"profile": empty} | dict.fromkeys(("resnet34", "resnet50"), f"Counting launches: {empty}")
+    assert errors == (unprofiled if flag == "--toy" and "DRYGPU_MODE" in os.environ else {}), process.stderr
+    assert bool(process.returncode) == bool(errors)
+    for phase, rungs in ladder.heats("cuda", bf16=True):
+        assert set(rungs) <= set(report[f"{phase}_step_ms"])
     assert "pydantic" in report["tests"]["skipped_for_want_of"]
     assert ("passed" in report["tests"]["summary"]) == (flag == "--toy")
+
+
+def test_the_same_command_goes_on_and_leaves_what_failed_or_hangs_for_last(monkeypatch, tmp_path):
+    parts, faults, ran = ["traces", "profile", "training", "losses"], {}, []
+
+    def scripted(_, part, *__, deadline):
+        ran.append(part)
+        if part in faults:
+            check.deadline *= faults[part] is not OutOfTime
+            raise faults[part]
+        yield {"figure": 1}
+
+    def command():
+        nonlocal check
+        check = Check(parse(["--cpu", "--out", str(tmp_path)]), torch.device("cpu"), time.monotonic() + 60)
+        ran.clear()
+        return check.run_all(parts), ran
+
+    check = None
+    monkeypatch.setattr(gpu_check, "run_apart", scripted)
+    faults.update(traces=Failed("planted"), training=OutOfTime)
+    assert command() == (False, ["traces", "profile", "training"])
+    assert command() == (False, ["training"])
+    assert command() == (False, ["losses", "traces", "training"])
+    faults.clear()
+    assert command() == (True, ["traces", "training"])
+    assert json.loads(check.path.read_text())["profile"] == {"figure": 1}
+    assert command() == (True, parts)
 
 
 def test_the_docs_name_the_packages_that_the_check_is_tested_with():

@@ -37,8 +37,9 @@ def run_apart(target: str, *arguments: Any, deadline: float) -> Iterator[Any]:
     with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[theirs.fileno()], process_group=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )  # fmt: skip
         try:
             ours.send((target, arguments))

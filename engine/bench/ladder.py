@@ -117,7 +117,8 @@ class Ladder:
                 if "sizes" not in self.record:  # it did not start, which is no rung's doing
                     raise
                 job = jobs[min(done, len(jobs) - 1)]
-                if keep and any(other.phase == job.phase and other.rung != job.rung for other in jobs[:done]):
+                had_company = any(each.phase == job.phase and each.rung != job.rung for each in jobs[:done])
+                if keep and had_company and job.kind == "time":
                     keep = False
                     tell(f"{job.place} failed beside other rungs, so each is now built for its turn: {error}")
                 else:

@@ -1,10 +1,9 @@
 """One phase's step, on the fastest path that this machine can compile, capture and hold."""
 
 import gc
-import re
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from fastecb.engine.execution.learner import Learner
 from fastecb.kernels.launch import CompileError, disable_kernels, plain_references, uses_kernels
 from fastecb.kernels.network.variants import using_variant
 
-_FROM_CAPTURE = re.compile(r"captur|cuda|cudnn|cublas|cusolver|nccl", re.IGNORECASE)
 COMPILING, CAPTURING, MEMORY = "Compiling failed", "Capturing the step failed", "GPU memory is short"
 
 
@@ -34,7 +32,8 @@ class _Setback(NamedTuple):
     def of(cls, error: Exception, *, in_capture: bool) -> "_Setback":
         """Raises `error` unless it is the machine's doing."""
         traceback.clear_frames(error.__traceback__)  # autograd's thread may still hold the error
-        while "previous error during capture" in str(error) and isinstance(error.__context__, Exception):
+        # Once a capture is spoilt, CUDA also refuses the calls that tidy up after the first error.
+        while isinstance(error, torch.AcceleratorError) and isinstance(error.__context__, Exception):
             error = error.__context__
         cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"
         if isinstance(error, torch.OutOfMemoryError):
@@ -42,7 +41,8 @@ class _Setback(NamedTuple):
         if isinstance(error, CompileError | TorchDynamoException):
             inner = getattr(error, "inner_exception", None)
             return cls(COMPILING, f"{type(inner).__name__}: {inner}"[:300] if inner else cause)
-        if in_capture and isinstance(error, RuntimeError) and _FROM_CAPTURE.search(str(error)):
+        # The same step has just run. If the capture is not to blame, the next trial raises the error again.
+        if in_capture and isinstance(error, RuntimeError):
             return cls(CAPTURING, cause, in_capture)
         raise error
 
@@ -142,7 +142,7 @@ class Stepper:
 
     def _retreat(self, setback: _Setback) -> FastPath:
         path = self.path
-        if path != path.untuned():  # the rehearsal ran without it
+        if path != path.untuned():  # the dry run went without it
             return path.untuned()
         if setback.kind == CAPTURING:
             return replace(path, graph=False)
@@ -162,13 +162,13 @@ class Stepper:
 
     def _capture(self) -> _Setback | None:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        stream = self._learner.streams.capture
+        stream, pool = self._learner.streams.capture, torch.cuda.graph_pool_handle()
         # A collection during capture could free another graph or a pinned buffer, which CUDA forbids.
         gc.collect()
         errors: list[Exception] = []
         try:
             # Other threads prefetch images and write checkpoints meanwhile.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 try:
                     self._captured_metrics = self._run()
                 except Exception as error:  # or ending the capture would hide it behind an error of its own
@@ -176,7 +176,7 @@ class Stepper:
         except Exception as error:
             errors.append(error)
             torch.cuda.set_stream(main)
-            _reset_capture_state()
+            _undo_capture(pool)
         if errors:
             return _Setback.of(errors[0], in_capture=True)
         self._replay = self._learner.world.watched(graph)
@@ -190,8 +190,15 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _reset_capture_state() -> None:
-    """A failed capture leaves the random generator in capture mode, until some capture ends well."""
+def _undo_capture(pool: tuple[int, int]) -> None:
+    """Put right what torch leaves behind when a capture cannot be ended."""
+    # Older versions keep the capture's memory for good (pytorch 180395, 190348).
+    if torch.__version__ < "2.14.0a0":
+        with suppress(RuntimeError):  # some have ended it
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with suppress(RuntimeError):  # a capture that could not begin has no pool
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+    # The random generator stays in capture mode until some capture ends well.
     scratch = torch.zeros(1, device="cuda")
     with torch.cuda.graph(
         torch.cuda.CUDAGraph(), stream=torch.cuda.Stream(), capture_error_mode="thread_local"

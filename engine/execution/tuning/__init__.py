@@ -1,4 +1,4 @@
-"""Self-tuning: on first use of a card and shapes, time a few forms of the step and keep the fastest."""
+"""Self-tuning: on first use of a GPU and shapes, time a few forms of the step and keep the fastest."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def tune(learner: Learner, stored: Record, note: Callable[[str], None]) -> Recor
         else world.from_first(lambda: records.read_cached(file, wanted))
     )
     if record is None:
-        note("Timing a few forms of the step, once for this card and these shapes.")
+        note("Timing a few forms of the step, once for this GPU and these shapes.")
         path = learner.paths[phase]
         winners, times = choose(
             candidates,

@@ -1,4 +1,4 @@
-"""What was chosen for a card and shapes, as the cache folder, a checkpoint and `result.json` hold it."""
+"""What was chosen for a GPU and shapes, as the cache folder, a checkpoint and `result.json` hold it."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ def _digest(*parts: object) -> str:
 
 
 def subject(learner: Learner) -> Record:
-    """The card, and all else that a step's time turns on. Runs that differ in a rate or a seed share it."""
+    """The GPU, and all else that a step's time turns on. A learning rate or a seed is no part of it."""
     config, runtime = learner.config, learner.config.runtime
     shapes = _digest(
         [weight.shape for name in learner.branches for weight in learner.modules[name].parameters()],

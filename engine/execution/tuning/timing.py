@@ -1,10 +1,10 @@
 """The time of a whole step on one path: a kernel that wins alone may lose among its neighbours."""
 
 import statistics
-from time import perf_counter
 
 import torch
 
+from fastecb.engine import timing
 from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.learner import Learner
@@ -16,9 +16,8 @@ FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 15, 1.0
 
 def clock(learner: Learner) -> float:
     """The first rank's, once its GPU is idle, so that all ranks decide alike."""
-    if learner.world.device.type == "cuda":
-        torch.cuda.synchronize(learner.world.device)
-    return learner.world.from_first(perf_counter)
+    now = timing.clock(learner.world.device)
+    return learner.world.from_first(lambda: now)
 
 
 def step_ms(learner: Learner, phase: Phase, path: FastPath) -> float | None:

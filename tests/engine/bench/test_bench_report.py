@@ -15,7 +15,6 @@ from fastecb.engine.bench.ladder import HEADLINE, Ladder, heats
 from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.models.precision import has_bf16
-from tests import toy
 from tests.engine.bench import scripted_rungs
 
 CPU = torch.device("cpu")
@@ -143,7 +142,6 @@ def test_an_edit_changes_the_origin(tmp_path):
 
 @pytest.mark.slow
 def test_a_rung_that_kills_its_process_loses_no_other(faults, monkeypatch):
-    monkeypatch.chdir(toy.REPOSITORY)
     monkeypatch.setattr(ladder, "WORKER", f"{scripted_rungs.__name__}:measure")
     faults({"adapt autocast_compile": "killed"})
     record, _ = climbed([("adapt", THREE)])

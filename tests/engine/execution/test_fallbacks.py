@@ -1,5 +1,7 @@
 """What a step gives up where the machine fails it, and what it must not give up."""
 
+import itertools
+
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
@@ -8,7 +10,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.execution.learner import Learner
-from fastecb.engine.execution.stepper import Stepper
+from fastecb.engine.execution.stepper import Stepper, release_memory
 from fastecb.engine.inference.rescoring import evaluate_run
 from fastecb.engine.training.run import train
 from fastecb.kernels.launch import CompileError, uses_kernels
@@ -116,15 +118,12 @@ def test_without_a_compiler_eval_gives_the_same_figure(no_compiler, toy_config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "when", [lambda: True, torch.cuda.is_current_stream_capturing], ids=["eager", "captured"]
-)
-@pytest.mark.parametrize(
-    "error", [IndexError("a bug"), RuntimeError("a bug")], ids=lambda e: type(e).__name__
-)
-def test_a_bug_is_not_taken_for_the_machines_doing(error, when):
+@pytest.mark.parametrize("good_steps", [0, 1], ids=["eager", "captured"])
+@pytest.mark.parametrize("error", [IndexError("a bug"), RuntimeError("a bug in CUDA capture")], ids=repr)
+def test_a_bug_is_not_taken_for_the_machines_doing(error, good_steps):
+    steps = itertools.count()
     with pytest.raises(type(error), match="a bug"):
-        two_steps(plant=failing_in_backward(error, when))
+        two_steps(plant=failing_in_backward(error, lambda: next(steps) >= good_steps))
 
 
 @pytest.mark.gpu
@@ -136,6 +135,23 @@ def test_a_planted_fault_in_a_capture_is_named_by_its_first_cause():
     assert not stepper.captured and "previous error" not in message and "without the CUDA graph" in message
     assert_right(state)
     assert torch.rand(1, device="cuda").item() < 1  # the generator has left capture mode
+
+
+@pytest.mark.gpu
+def test_a_capture_with_a_planted_fault_hands_back_its_memory():
+    size = 2**28
+
+    def reads_a_value(*_):
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+        torch.ones(1, device="cuda").item()
+
+    def held():
+        release_memory()
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    before = held()
+    (message,) = two_steps(plant=lambda it: it.modules["cnn_head"].register_forward_hook(reads_a_value))[1]
+    assert "without the CUDA graph" in message and held() < before + size / 2
 
 
 @pytest.mark.gpu
@@ -155,12 +171,12 @@ def test_the_gradient_is_right_where_nccl_cannot_be_captured(one_rank, monkeypat
 
     def refusing(tensor):
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("NCCL error: planted")
+            raise RuntimeError("planted")
         return start_mean(tensor)
 
     monkeypatch.setattr(one_rank, "start_mean", refusing)
     state, (message,), stepper = two_steps(one_rank)
-    assert not stepper.captured and "NCCL error: planted" in message
+    assert not stepper.captured and "planted" in message
     assert_right(state)
 
 

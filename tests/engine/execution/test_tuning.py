@@ -54,7 +54,7 @@ def test_each_candidate_changes_the_path_and_the_step_check_can_undo_it():
 
 @pytest.fixture
 def timed(monkeypatch):
-    """The paths that were timed, on a CPU that passes for a card on which cuDNN's stem is the faster."""
+    """The paths that were timed, on a CPU that passes for a GPU on which cuDNN's stem is the faster."""
     paths = []
 
     def step_ms(learner, phase, path):
@@ -63,7 +63,7 @@ def timed(monkeypatch):
 
     monkeypatch.setattr(tuning, "_candidates", lambda *_: ["vendor_stem", "wide_norm_tiles"])
     monkeypatch.setattr(timing, "step_ms", step_ms)
-    monkeypatch.setattr(timing, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr("fastecb.engine.timing.perf_counter", lambda: 0.0)
     return paths
 
 
@@ -113,7 +113,7 @@ def test_a_run_checks_what_it_tuned_and_names_it(timed, toy_config, tmp_path, mo
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_on_a_card_candidates_really_run_and_one_that_cannot_loses(tmp_path, monkeypatch):
+def test_on_a_gpu_candidates_really_run_and_one_that_cannot_loses(tmp_path, monkeypatch):
     config = TOY.config()
     config = replace(
         config,
@@ -134,7 +134,7 @@ def test_on_a_card_candidates_really_run_and_one_that_cannot_loses(tmp_path, mon
 
     monkeypatch.setattr(learner, "step", failing_with_wide_tiles)
     monkeypatch.setattr(timing.Stepper, "__call__", taking_scripted_time)
-    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("fastecb.engine.timing.perf_counter", lambda: now[0])
     record = tuning.tune(learner, {}, lambda _: None)
     assert list(record["step_ms"].values()) == [500, 500, 400, None, 400]
     assert learner.paths["warmup"] == with_winners(asked, ["vendor_stem"])
