@@ -1,14 +1,15 @@
 """From a YAML file or preset, and `key=value` overrides, to a validated `Config`."""
 
 import difflib
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, replace
-from functools import cache
+from functools import cache, reduce
 from importlib import resources
+from operator import or_
 from pathlib import Path
-from typing import Any, cast
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import pydantic
 
@@ -74,38 +75,43 @@ def _checked(name: str, value: Any, known: Mapping[str, Field[Any]] = SETTINGS) 
     if name not in known:
         raise InputError(f"Unknown key `{name}`. Did you mean `{_nearest(name, known)}`?")
     declared = known[name]
-    low, high = declared.metadata.get("low"), declared.metadata.get("high")
-    is_number = low is not None or declared.type in (int, float) or name == "runtime.zero_stage"
-    if isinstance(value, bool) and is_number:
+    kinds = _kinds(declared)
+    if isinstance(value, bool) and (int in kinds or float in kinds or name == "runtime.zero_stage"):
         raise InputError(f"{name} must be a number, not {value}")
-    if declared.type in (int, int | None) or (name == "data.shots" and value != "all"):
+    if int in kinds:
         check_count(name, value)
     if name == "data.source" and isinstance(value, list | tuple):
         value = [_as_text(domain) for domain in value] if len(value) != 1 else value[0]
     try:
-        value = _validator(declared).validate_python(_as_text(value))
+        return _validator(declared).validate_python(_as_text(value))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        advice = ": put it in quotes" if first["type"] == "string_type" and value is not None else ""
         shown = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
+        if first["type"] in ("greater_than_equal", "less_than_equal", "finite_number"):
+            low, high = declared.metadata["low"], declared.metadata["high"]
+            allowed = f"from {low} to {high}" if high else f"finite and at least {low}"
+            raise InputError(f"{name} is {shown}, but must be {allowed}") from error
+        advice = ": put it in quotes" if first["type"] == "string_type" and value is not None else ""
         raise InputError(f"{name} is {shown}. {first['msg']}{advice}") from error
-    if (
-        low is not None
-        and value not in (None, "all")
-        and not (low <= value <= (high or math.inf) and math.isfinite(value))
-    ):
-        allowed = f"from {low} to {high}" if high else f"finite and at least {low}"
-        raise InputError(f"{name} is {value:g}, but must be {allowed}")
-    return value
 
 
 def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def _kinds(declared: Field[Any]) -> tuple[Any, ...]:
+    return get_args(declared.type) if get_origin(declared.type) in (Union, UnionType) else (declared.type,)
+
+
 @cache
 def _validator(declared: Field[Any]) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(cast(Any, declared.type))
+    low, high = declared.metadata.get("low"), declared.metadata.get("high")
+    ranged = {
+        int: Annotated[int, pydantic.Field(ge=low, le=high)],
+        float: Annotated[float, pydantic.Field(ge=low, le=high, allow_inf_nan=False)],
+    }
+    kinds = (kind if low is None else ranged.get(kind, kind) for kind in _kinds(declared))
+    return pydantic.TypeAdapter(reduce(or_, kinds))
 
 
 def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
