@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, replace
 from functools import cache, reduce
 from importlib import resources
@@ -138,28 +138,36 @@ def _registry() -> Any:
     return registry
 
 
-def _method(flat: Mapping[str, Any], other_methods: Iterable[str]) -> MethodChoice:
-    registry = _registry()
-    chosen = _checked("method.name", flat.get("method.name", MethodChoice.name))
-    known = dict(SETTINGS)
-    if any(name.startswith("method.") and name != "method.name" for name in flat):
-        for method in (*registry.METHODS, *other_methods, chosen):
-            known |= {f"method.{name}": field for name, field in registry.declared_settings(method).items()}
-    given = {
-        name.removeprefix("method."): _checked(name, value, known)
-        for name, value in flat.items()
-        if name.startswith("method.")
-    }
+def _method(layers: Sequence[Mapping[str, Any]], other_methods: Collection[str]) -> MethodChoice:
+    registry, given, named = _registry(), {}, MethodChoice.name
+    chosen = _checked("method.name", _merged(layers).get("method.name", named))
+    for layer in layers:
+        own = {name: value for name, value in flatten(layer) if name.startswith("method.")}
+        named = _checked("method.name", own.pop("method.name", named))
+        for name, value in own.items():
+            leaf = name.removeprefix("method.")
+            known = dict(SETTINGS)
+            for method in (chosen, named, *other_methods):
+                known |= {f"method.{key}": field for key, field in registry.declared_settings(method).items()}
+                if name in known:
+                    break
+            else:
+                if owners := [one for one in registry.METHODS if leaf in registry.declared_settings(one)]:
+                    raise InputError(
+                        f"`{name}` is a key of {', '.join(owners)}, but method.name is {chosen}. Remove it. "
+                        f"The keys of {chosen} are: {', '.join(registry.declared_settings(chosen)) or 'none'}."
+                    )
+            given[leaf] = _checked(name, value, known)
     return registry.choose(chosen, given)
 
 
-def build_config(*layers: Mapping[str, Any], other_methods: Iterable[str] = ()) -> Config:
+def build_config(*layers: Mapping[str, Any], other_methods: Collection[str] = ()) -> Config:
     """Each layer, nested or with dotted names, overrides those before it.
 
-    The keys of another method, built in or among `other_methods`, are checked and then left out.
+    A method's key must be that method's. Only those of one that a later layer replaces, or of one among
+    `other_methods`, are checked and then left out.
     """
-    flat = _merged(layers)
-    config = replace(_without_method(flat), method=_method(flat, other_methods))
+    config = replace(_without_method(_merged(layers)), method=_method(layers, other_methods))
     if _registry().find_method(config.method.name).asks_for_labels:
         config = replace(config, data=replace(config.data, active=True))
     if config.data.active and config.data.shots in (0, "all"):

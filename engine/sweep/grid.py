@@ -20,6 +20,7 @@ from fastecb.engine.config.loading import (
 )
 from fastecb.engine.config.schema import Config
 from fastecb.engine.config.yaml_text import read_yaml
+from fastecb.engine.methods import METHODS
 from fastecb.engine.sweep.names import is_foreign
 
 SWEEPS = PRESETS / "sweeps"
@@ -75,7 +76,8 @@ class Grid:
         for axis, values in self.axes.items():
             if all(is_foreign(axis, config) for config in configs):  # so no run would show a mistake in it
                 for value in values:
-                    self._config(first, choices[0], {axis: value})
+                    layers = *self.layers, first, choices[0], {axis: value}
+                    build_config(*layers, other_methods=[*self.methods, *METHODS])
         return [
             [
                 [place] if axis == METHOD else [-1] if is_foreign(axis, config) else range(len(values))

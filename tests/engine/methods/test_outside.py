@@ -129,9 +129,11 @@ def built(settings):
     return build_config(toy.SETTINGS, {"data.root": "images"}, settings)
 
 
-def test_another_methods_keys_do_not_shape_a_run():
-    plain, with_more = (built(MEAN_TEACHER | more) for more in ({}, {"method.tau_vit": 0.1}))
-    assert plain == with_more and set(plain.method.settings) == {"decay", "weight", "ramp_steps"}
+def test_the_keys_of_a_method_that_is_replaced_go_with_it():
+    plain = built(MEAN_TEACHER)
+    assert plain == build_config(toy.SETTINGS, {"data.root": "images", "method.tau_vit": 0.1}, MEAN_TEACHER)
+    assert set(plain.method.settings) == {"decay", "weight", "ramp_steps"}
+    assert build_config(plain.to_dict(), {"method.name": "dann"}).method.settings == {}
     assert differences(plain, built(MEAN_TEACHER | {"method.decay": 0.9})) == [
         "method.decay was 0.5, now 0.9"
     ]
@@ -144,6 +146,9 @@ def test_another_methods_keys_do_not_shape_a_run():
         (MEAN_TEACHER | {"method.decay": 99}, "must be from 0 to 1"),
         (MEAN_TEACHER | {"method.ramp_steps": "many"}, "method.ramp_steps is 'many'"),
         ({"method.decay": 0.5}, "Unknown key `method.decay`"),
+        (MEAN_TEACHER | {"method.tau_vit": 0.1}, "`method.tau_vit` is a key of ecb.*are: decay, weight"),
+        ({"method.name": "dann", "method.entropy_weight": 1}, "key of ent, mme.*method.name is dann.*none"),
+        ({"method.threshold": 0.5}, "key of cdac.*method.name is ecb"),
         ({"method.name": "MME"}, "Did you mean 'mme'"),
         ({"method.name": "absent.py:Mine"}, "there is no file"),
         ({"method.name": "absent.module:Mine"}, "cannot import absent.module"),
