@@ -24,6 +24,14 @@ SETTINGS = {name: declared for name, declared, _ in walk(Config())}
 _TEXT = {name for name, declared in SETTINGS.items() if declared.type in (str, str | None, str | list[str])}
 _TABLES = tuple(name for name, _, default in walk(Config()) if isinstance(default, dict))
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
+# The settings whose default depends on `optimizer.rule`. The schema has SGD's.
+_ADAMW = {
+    "optimizer.vit_lr": 5e-5,
+    "optimizer.cnn_lr": 4e-4,
+    "optimizer.head_lr": 4e-3,
+    "optimizer.weight_decay": 0.05,
+}
+_SGD = {name: SETTINGS[name].default for name in _ADAMW}
 
 
 def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
@@ -116,11 +124,15 @@ def _validator(declared: Field[Any]) -> pydantic.TypeAdapter[Any]:
 
 def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for layer in layers:
-        for name, value in flatten(layer):
+    for layer in map(dict, map(flatten, layers)):
+        rule = flat.get("optimizer.rule", "sgd")
+        if layer.get("optimizer.rule", rule) != rule:  # A stored config spells out its own rule's defaults.
+            defaults = _ADAMW if rule == "adamw" else _SGD
+            flat = {name: value for name, value in flat.items() if (name, value) not in defaults.items()}
+        for name, value in layer.items():
             table, _, entry = name.rpartition(".")
             flat |= {table: (flat.get(table) or {}) | {entry: value}} if table in _TABLES else {name: value}
-    return flat
+    return _ADAMW | flat if flat.get("optimizer.rule") == "adamw" else flat
 
 
 def _without_method(flat: Mapping[str, Any]) -> Config:
@@ -206,4 +218,10 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
     config = build_config(*layers, overrides or {})
     if not config.output:
         raise InputError("output is empty: name the run folder")
+    folder = RunFolder(config.output)
+    if config.optimizer.rule == "adamw" and folder.config_file.is_file() and folder.has_work():
+        # AdamW runs before format 3 had SGD's defaults, and the same command must go on with those.
+        given = {name for layer in (*layers, overrides or {}) for name, _ in flatten(layer)}
+        stored = dict(flatten(folder.config().to_dict()))
+        return with_values(config, {k: v for k, v in _SGD.items() if k not in given and stored[k] == v})
     return config

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.loading import build_config, load_config, parse_overrides
 from fastecb.engine.config.schema import Config, differences, from_dict
+from fastecb.engine.runs.folder import RunFolder
 
 CLEAN = "data:\n  root: fotos/größe\n  source: a\n  target: b\noptimizer:\n  vit_lr: 1e-4\n  cnn_lr: 3E-3\n"
 
@@ -100,3 +101,31 @@ def test_a_threshold_shapes_only_the_adaptation_and_its_length_shapes_nothing(ta
     assert from_dict(changed.to_dict()) == changed
     assert not differences(base, changed, "warmup")
     assert len(differences(base, changed)) == (tau != base.method.settings["tau_vit"])
+
+
+SGD, ADAMW = (1e-4, 1e-3, 1e-2, 5e-4), (5e-5, 4e-4, 4e-3, 0.05)
+TASK = {"data": {"root": "images", "source": "a", "target": "b"}}
+
+
+def by_rule(config):
+    optimizer = config.optimizer
+    return optimizer.vit_lr, optimizer.cnn_lr, optimizer.head_lr, optimizer.weight_decay
+
+
+def test_each_rule_has_its_own_defaults_and_a_chosen_value_outlasts_the_rule():
+    sgd, adamw = build_config(TASK), build_config(TASK, {"optimizer.rule": "adamw"})
+    assert (by_rule(sgd), by_rule(adamw)) == (SGD, ADAMW)
+    assert build_config(sgd.to_dict(), {"optimizer.rule": "adamw"}) == adamw
+    assert build_config(adamw.to_dict(), {"optimizer.rule": "sgd"}) == sgd
+    chosen = build_config(TASK, {"optimizer.cnn_lr": 0.3}, {"optimizer": {"rule": "adamw", "head_lr": 1e-2}})
+    assert by_rule(chosen) == (5e-5, 0.3, 1e-2, 0.05)
+
+
+def test_an_adamw_run_that_began_with_sgds_defaults_keeps_them(tmp_path):
+    command = {"output": str(tmp_path), "optimizer.rule": "adamw", "optimizer.cnn_lr": 0.3}
+    old = {"optimizer.vit_lr": 1e-4, "optimizer.head_lr": 1e-2, "optimizer.weight_decay": 5e-4}
+    folder, stored = RunFolder(tmp_path), build_config(TASK, command | old)
+    folder.write_config(stored)
+    folder.metrics_file.write_text("{}\n")
+    assert load_config(TASK, command) == load_config(folder.config_file) == stored
+    assert load_config(TASK, command | {"optimizer.head_lr": 4e-3}).optimizer.head_lr == 4e-3
