@@ -26,7 +26,9 @@ def adapt(
     from fastecb.engine.config.loading import parse_overrides
     from fastecb.engine.training import run
 
-    given = parse_overrides(overrides or []) | ({"output": str(out)} if out else {})
+    given = parse_overrides(overrides or [])
+    if out and Path(given.setdefault("output", str(out)) or "") != out:
+        raise typer.BadParameter("output= names another folder", param_hint="--out")
     with console_observer() as observer:
         settings = plan_run(source, target, given, observer, minutes=minutes, labels=labels, earlier=earlier)
         if plan_only:

@@ -23,6 +23,10 @@ def report(
     from fastecb.engine.reporting.inspection import InspectionOptions
     from fastecb.engine.reporting.report import write_report
 
+    if not inspect and (data_root or data_lists or device != "auto"):
+        raise typer.BadParameter(
+            "with 0, --data-root, --data-lists and --device have no use", param_hint="--inspect"
+        )
     with console_observer() as observer:
         markdown = write_report(
             runs, out, InspectionOptions(inspect, device, data_root, data_lists), observer

@@ -32,6 +32,13 @@ _ADAMW = {
     "optimizer.weight_decay": 0.05,
 }
 _SGD = {name: SETTINGS[name].default for name in _ADAMW}
+# Each of these is read only while another key has that value.
+_ONLY_UNDER = {
+    "optimizer.beta2": ("optimizer.rule", "adamw"),
+    "optimizer.ramp": ("optimizer.schedule", "cosine"),
+    "optimizer.lr_gamma": ("optimizer.schedule", "paper"),
+    "optimizer.lr_power": ("optimizer.schedule", "paper"),
+}
 
 
 def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
@@ -219,9 +226,20 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
     if not config.output:
         raise InputError("output is empty: name the run folder")
     folder = RunFolder(config.output)
-    if config.optimizer.rule == "adamw" and folder.config_file.is_file() and folder.has_work():
-        # AdamW runs before format 3 had SGD's defaults, and the same command must go on with those.
+    if not (folder.config_file.is_file() and folder.has_work()):
+        _refuse_idle(config, overrides or {})
+    elif config.optimizer.rule == "adamw":  # One that began with SGD's defaults goes on with them.
         given = {name for layer in (*layers, overrides or {}) for name, _ in flatten(layer)}
         stored = dict(flatten(folder.config().to_dict()))
         return with_values(config, {k: v for k, v in _SGD.items() if k not in given and stored[k] == v})
     return config
+
+
+def _refuse_idle(config: Config, overrides: Mapping[str, Any]) -> None:
+    values = dict(flatten(config.to_dict()))
+    for name in dict(flatten(overrides)).keys() & _ONLY_UNDER.keys():
+        key, needed = _ONLY_UNDER[name]
+        if values[key] != needed and values[name] != SETTINGS[name].default:
+            raise InputError(
+                f"{name} has no effect under {key}={values[key]}. Add {key}={needed}, or drop it."
+            )

@@ -57,3 +57,22 @@ def test_output_to_a_full_disk_ends_in_one_message():
             env=toy.environment(PYTHONUNBUFFERED=""),
         )
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space left" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        *(
+            (["eval", STORED / "runs/finished", f"{key}=64"], key)
+            for key in ("seed", "data.image_size", "method.conquer_steps", "schedule.batch_size")
+        ),
+        (["adapt", "a", "b", "--out", "one", "output=another"], "--out"),
+        (["report", STORED / "runs/finished", "--inspect", 0, "--data-root", "images"], "--inspect"),
+        (["check", "--config", "demo", "optimizer.ramp=0.1"], "optimizer.schedule=cosine"),
+        (["check", "--config", "demo", "optimizer.beta2=0.9"], "optimizer.rule=adamw"),
+    ],
+)
+def test_an_argument_that_would_have_no_effect_is_refused(arguments, named, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = fastecb(capsys, *arguments)
+    assert status and not out and named in err and not list(tmp_path.iterdir())
