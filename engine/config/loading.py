@@ -158,26 +158,24 @@ def _registry() -> Any:
 
 
 def _method(layers: Sequence[Mapping[str, Any]], other_methods: Collection[str]) -> MethodChoice:
-    registry, given, named = _registry(), {}, MethodChoice.name
+    given, named = {}, MethodChoice.name
     chosen = _checked("method.name", _merged(layers).get("method.name", named))
     for layer in layers:
         own = {name: value for name, value in flatten(layer) if name.startswith("method.")}
         named = _checked("method.name", own.pop("method.name", named))
         for name, value in own.items():
-            leaf = name.removeprefix("method.")
-            known = dict(SETTINGS)
-            for method in (chosen, named, *other_methods):
-                known |= {f"method.{key}": field for key, field in registry.declared_settings(method).items()}
-                if name in known:
-                    break
-            else:
-                if owners := [one for one in registry.METHODS if leaf in registry.declared_settings(one)]:
-                    raise InputError(
-                        f"`{name}` is a key of {', '.join(owners)}, but method.name is {chosen}. Remove it. "
-                        f"The keys of {chosen} are: {', '.join(registry.declared_settings(chosen)) or 'none'}."
-                    )
-            given[leaf] = _checked(name, value, known)
-    return registry.choose(chosen, given)
+            owner = next((one for one in (chosen, named, *other_methods) if name in _keys_of(one)), None)
+            if not owner and (owners := [one for one in _registry().METHODS if name in _keys_of(one)]):
+                raise InputError(
+                    f"`{name}` is a key of {', '.join(owners)}, but method.name is {chosen}. Remove it. "
+                    f"The keys of {chosen} are: {', '.join(_keys_of(chosen)) or 'none'}."
+                )
+            given[name.removeprefix("method.")] = _checked(name, value, SETTINGS | _keys_of(owner or chosen))
+    return _registry().choose(chosen, given)
+
+
+def _keys_of(method: str) -> dict[str, Field[Any]]:
+    return {f"method.{name}": field for name, field in _registry().declared_settings(method).items()}
 
 
 def build_config(*layers: Mapping[str, Any], other_methods: Collection[str] = ()) -> Config:

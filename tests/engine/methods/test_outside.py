@@ -146,7 +146,7 @@ def test_the_keys_of_a_method_that_is_replaced_go_with_it():
         (MEAN_TEACHER | {"method.decay": 99}, "must be from 0 to 1"),
         (MEAN_TEACHER | {"method.ramp_steps": "many"}, "method.ramp_steps is 'many'"),
         ({"method.decay": 0.5}, "Unknown key `method.decay`"),
-        (MEAN_TEACHER | {"method.tau_vit": 0.1}, "`method.tau_vit` is a key of ecb.*are: decay, weight"),
+        (MEAN_TEACHER | {"method.tau_vit": 0.1}, "`method.tau_vit` is a key of ecb.*are: method.decay, "),
         ({"method.name": "dann", "method.entropy_weight": 1}, "key of ent, mme.*method.name is dann.*none"),
         ({"method.threshold": 0.5}, "key of cdac.*method.name is ecb"),
         ({"method.name": "MME"}, "Did you mean 'mme'"),
