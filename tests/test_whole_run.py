@@ -4,6 +4,7 @@ import csv
 import json
 
 import pytest
+from timm.models._hub import has_hf_hub
 
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
@@ -12,6 +13,11 @@ from tests.engine.commands import fastecb
 from tests.runs import Listener
 
 pytestmark = pytest.mark.slow
+
+
+def test_timm_can_use_the_installed_hub_library():
+    """The toy run downloads no weights, and timm hides a failed import until one does."""
+    assert has_hf_hub()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
