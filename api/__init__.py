@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fastecb.data_pipeline.errors import InputError
     from fastecb.engine.inference.predict import Predictor
     from fastecb.engine.monitoring.observers import Observer
+    from fastecb.engine.runs.records import Result
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "Observer", "Run", "adapt", "load", "train"]
@@ -29,7 +30,7 @@ class Run:
     """A finished run. It stands for its folder wherever a path is taken."""
 
     path: Path
-    result: dict[str, Any] = field(repr=False)
+    result: "Result" = field(repr=False)
 
     def __fspath__(self) -> str:
         return str(self.path)

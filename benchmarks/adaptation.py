@@ -160,7 +160,8 @@ def demo(data: Path, work: Path) -> Tables:
         result = fastecb.train(
             "demo", {"runtime.precision": "fp32"}, seed=seed, output=work / f"demo-{seed}"
         ).result
-        before, after = result.get("supervised", result["warmup"])["cnn"], result["selected"]["cnn"]
+        before, after = result["warmup"]["cnn"], result["selected"]["cnn"]
+        assert before is not None and after is not None
         minutes = result["timings"]["total_seconds"] / 60
         return {
             "seed": seed,

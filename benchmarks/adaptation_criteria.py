@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -14,8 +13,7 @@ import fastecb
 from benchmarks.adaptation_tasks import Task, lay_out
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.engine.adapting.planning import RECIPE
-from fastecb.engine.evaluation.selection import CRITERIA, WITHOUT_LABELS
-from fastecb.engine.evaluation.selection.criterion import Candidate, Criterion
+from fastecb.engine.evaluation.criteria import CRITERIA, WITHOUT_LABELS, Candidate, Criterion
 from fastecb.engine.monitoring.wording import NO_CHANGE
 from fastecb.engine.teacher.clusters import entropy
 
@@ -39,7 +37,7 @@ RUNS: dict[str, dict[str, Any]] = {
 VALIDATION_IMAGES, VALIDATION_DRAWS = 30, 200
 # A verdict of "about as good" is right within this many points.
 MARGIN = 2.0
-# For each candidate in turn: whether each image is `right`, and each criterion's merit.
+# For each candidate in turn: whether each image is `right`, and each criterion's score.
 Trace = list[dict[str, Any]]
 
 
@@ -68,12 +66,15 @@ def _trace(task: Task, folder: Path, settings: dict[str, Any]) -> Trace:
 
     def record(candidate: Candidate) -> None:
         right = (candidate.cnn.probabilities.argmax(1) == truth).int().tolist()
-        trace.append({"right": right} | {name: merit(candidate) for name, merit in COMPARED.items()})
+        trace.append({"right": right} | {name: score(candidate) for name, score in COMPARED.items()})
 
     shutil.rmtree(folder, ignore_errors=True)  # a trace must see the run from its start
     data = {"data.root": task.source.parent, "data.source": "source", "data.target": "target"}
-    with mock.patch.dict(CRITERIA, last=record):
+    last, CRITERIA["last"] = CRITERIA["last"], record  # which is shown every candidate, and selects none
+    try:
         fastecb.train(RECIPE | SHORT | data | settings, output=folder, progress=False)
+    finally:
+        CRITERIA["last"] = last
     write_text(file, json.dumps(trace))
     return trace
 
@@ -93,9 +94,9 @@ def traces(data: Path, work: Path) -> dict[str, Trace]:
     return found
 
 
-def _chosen(merits: Any) -> int:
+def _chosen(scores: Any) -> int:
     """A tie goes to the later."""
-    return len(merits) - 1 - int(np.argmax(merits[::-1]))
+    return len(scores) - 1 - int(np.argmax(scores[::-1]))
 
 
 def _delivered(trace: Trace) -> dict[str, float]:
@@ -114,7 +115,7 @@ def _delivered(trace: Trace) -> dict[str, float]:
 
 
 def _verdicts(found: dict[str, Trace]) -> dict[str, Any]:
-    """For every later candidate against its supervised warm-up. Runs of one task share their head start."""
+    """For every later candidate against its supervised warm-up. Runs of one task share their distillation."""
     pairs = {
         (
             later[WITHOUT_LABELS] - trace[0][WITHOUT_LABELS],

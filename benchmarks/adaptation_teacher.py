@@ -12,15 +12,13 @@ from fastecb.engine.adapting.planning import RECIPE
 from fastecb.engine.config.loading import build_config
 from fastecb.engine.distributed.world import World, choose_device
 from fastecb.engine.execution.feeding import open_task_backend
-from fastecb.engine.execution.learner import Learner
-from fastecb.engine.models.building import build_modules, load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.task import load_task
 from fastecb.engine.teacher.labeling import label_target
 from fastecb.engine.teacher.probe import Labeled
 from fastecb.engine.teacher.suggestions import worth_labeling
+from fastecb.engine.teacher.teacher import Teacher
 from fastecb.engine.teacher.variants import VARIANTS, Task
-from fastecb.engine.training.head_start import read_features
 
 IMAGE_SIZE, FIRST_CLASSES, TAIL, UNKNOWN_CLASSES = 112, 8, 33, 10
 LABELS_PER_CLASS, SEEDS = (1, 3), 5
@@ -33,12 +31,9 @@ def domains(data: Path, source: str, target: str) -> tuple[Labeled, Labeled]:
     sizes = {"data.shots": 0, "data.image_size": IMAGE_SIZE, "runtime.precision": "fp32"}
     config = build_config(RECIPE, task, sizes)
     splits, world = load_task(config), World(choose_device("auto"))
-    modules = build_modules(config.model, IMAGE_SIZE, len(splits.classes))
-    load_initial_weights(modules, config.model, IMAGE_SIZE)
-    learner = Learner(config, modules, world)
-    backend = open_task_backend(config, splits, world, learner.dtype, Observer())
+    backend = open_task_backend(config, splits, world, torch.float32, Observer())
     first, second = (
-        Labeled(read_features(learner, backend, images, Observer()), torch.tensor(images.labels))
+        Labeled(Teacher.of(config).read(images, backend, world, Observer())[0], torch.tensor(images.labels))
         for images in (splits.source, splits.test)
     )
     return first, second

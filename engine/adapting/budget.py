@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from fastecb.engine.adapting.timing import Costs
 from fastecb.engine.evaluation.selector import SAMPLE
-from fastecb.engine.methods.head_start import BATCHES_PER_STEP
+from fastecb.engine.stages.distillation import Distillation
 
+BATCHES_PER_STEP = Distillation.drawing.batches
 SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
 # Time per image on a CPU, over the small one's.
 TEACHER_COSTS = {SMALL: 1.0, BASE: 3.5}

@@ -15,7 +15,7 @@ from fastecb.engine.adapting.sheets import collect_labels, store_labels
 from fastecb.engine.config.loading import build_config, flatten
 from fastecb.engine.config.schema import Config, walk, with_values
 from fastecb.engine.distributed.world import choose_device
-from fastecb.engine.evaluation.selection import criterion_for
+from fastecb.engine.evaluation.criteria import criterion_for
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.task import load_task, store_datasets, with_absolute_paths

@@ -10,17 +10,17 @@ from fastecb.data_pipeline.datasets.sheet import read_sheet
 from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, with_values
+from fastecb.engine.distributed.passes import read_all
 from fastecb.engine.distributed.world import World, choose_device
-from fastecb.engine.evaluation.scoring import read_all
 from fastecb.engine.execution.feeding import open_task_backend
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.reporting.text_formats import as_csv
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.runs.own_split import load_own_task
+from fastecb.engine.runs.own_split import load_own_task, recorded_backend
 from fastecb.engine.runs.storage import read_tensors
 from fastecb.engine.runs.task import list_task
 from fastecb.engine.teacher.suggestions import worth_labeling
+from fastecb.engine.text_formats import as_csv
 
 SUGGESTED, LABELS = "to-label.csv", "labels.csv"
 
@@ -53,7 +53,7 @@ def _target_as_seen(
         return stored["features"][rows], stored["labels"][rows].argmax(1).tolist()
     world = World(choose_device(config.runtime.device))
     model = DeployedModel(folder.path).to(world.device, torch.float32)
-    backend = open_task_backend(config, splits, world, torch.float32, observer)
+    backend = open_task_backend(config, splits, world, torch.float32, observer, recorded_backend(folder))
     images = ImageSet(splits.labeled_target.paths + splits.unlabeled.paths, None)
     features = read_all(model.cnn, backend, images, world)
     return features.cpu(), model.cnn_head(features).argmax(1).tolist()

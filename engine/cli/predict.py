@@ -31,7 +31,7 @@ def predict(
     """Print each image's class and confidence. The status is 3 if any image cannot be read."""
     from fastecb.engine.inference import columns
     from fastecb.engine.inference.predict import Predictor
-    from fastecb.engine.reporting.text_formats import as_csv, as_json
+    from fastecb.engine.text_formats import as_csv, as_json
 
     errors: list[InputError] = []
     console = plain_console(stderr=True)

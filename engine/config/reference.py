@@ -6,6 +6,8 @@ import typing
 from dataclasses import Field
 from typing import Any, Literal
 
+from typing_extensions import is_typeddict
+
 from fastecb.engine.config.schema import Config, MethodConfig, walk
 from fastecb.engine.methods import METHODS
 
@@ -34,15 +36,15 @@ This page is made from `engine/config/schema.py` by `{COMMAND}`.
 """
 METHODS_INTRODUCTION = """## Each method's keys
 
-They shape the adaptation. A run takes only its own method's keys, and leaves out those of the other built-in
-methods. "Yours" is [a method of your own](methods.md#adding-a-method) that declares no settings."""
+They shape the adaptation. A run takes only its own method's keys, and refuses another method's.
+"Yours" is [a method of your own](methods.md#adding-a-method) that declares no settings."""
 _TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping"}
 _PHASE_NAMES = {"warmup": "warm-up", "adapt": "adaptation", None: ""}
 
 
 def _literal(value: object) -> str:
     if isinstance(value, list):
-        return "all"
+        return "all" if value else ""
     return f"`{value if isinstance(value, str) else json.dumps(value)}`" if value != "" else ""
 
 
@@ -54,7 +56,7 @@ def _kinds(kind: Any) -> list[str]:
         return [name for part in typing.get_args(kind) if part is not types.NoneType for name in _kinds(part)]
     if origin is list:
         return [f"a list of {', '.join(_kinds(typing.get_args(kind)[0]))}"]
-    return [_TYPE_NAMES[origin or kind]]
+    return [_TYPE_NAMES[dict if is_typeddict(kind) else origin or kind]]
 
 
 def _allowed(declared: Field[Any]) -> str:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NotRequired, get_args
 
+from typing_extensions import TypedDict  # typing's is of no use to pydantic before Python 3.12
+
+# A run numbers its steps in two phases: the stages that runs of different methods can share, and adaptation.
 Phase = Literal["warmup", "adapt"]
 PHASES: tuple[Phase, ...] = ("warmup", "adapt")
 
@@ -53,7 +56,9 @@ class DataConfig:
         3, "warmup", "Labelled target images per class; 0 is UDA, and `all` uses every label", 0
     )
     active: bool = key(
-        False, "warmup", "Withhold the shots' labels. It is on for a method that asks for as many of its own"
+        False,
+        "warmup",
+        "Active learning: withhold the shots' labels. It is on for a method that asks for as many",
     )
     labels: str | None = key(None, None, "A table of further target labels, as `fastecb suggest` writes")
     image_size: int = key(224, "warmup", "Side of a view in pixels", 16, 1024)
@@ -69,10 +74,15 @@ class DataConfig:
         None, None, "In a table of labels, the column of image paths; by default, the only one that has them"
     )
     label_column: str | None = key(
-        None, None, "In a table of labels, the column of labels; by default, the only one that can be"
+        None, None, "In a table or data set, the column of labels; by default, the one headed as such"
+    )
+    split_column: str | None = key(
+        None,
+        None,
+        "In a table, the column that marks the test rows, or `none`; by default, the one headed as such",
     )
     backend: Literal["auto", "pillow", "dali", "cache"] = key(
-        "auto", None, "What decodes and augments images"
+        "auto", None, "What decodes and augments images. `auto` also reads large photos from reduced copies"
     )
     workers: int | None = key(
         None, None, "Decoding workers per rank; by default, its share of the cores", 0, 256
@@ -124,6 +134,25 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class TeacherConfig:
+    model: str | None = key(
+        None, "warmup", "Distillation's frozen teacher, named as `model.vit` is. Unset, `model.vit` teaches"
+    )
+    weights: str | None = key(None, "warmup", "A local state dict in place of the download")
+    kwargs: dict[str, Any] = key({}, "warmup", "Passed to `timm.create_model`")  # noqa: RUF009
+    image_size: int | None = key(
+        None, "warmup", "Side of the view that it reads; by default, as its weights declare", 16, 1024
+    )
+    mean: list[float] | None = key(  # noqa: RUF009
+        None, "warmup", "Of each channel, from 0 to 1; by default, as its weights declare"
+    )
+    std: list[float] | None = key(None, "warmup", "See `mean`")  # noqa: RUF009
+    precision: Literal["auto", "bf16", "fp32", "fp64"] | None = key(
+        None, "warmup", "By default, `runtime.precision`"
+    )
+
+
+@dataclass(frozen=True)
 class MethodChoice:
     """Plain values, so that a stored run opens without its method's code."""
 
@@ -145,32 +174,32 @@ class MethodConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    vit_lr: float = key(1e-4, "warmup", "Base rate of the ViT", 0)
-    cnn_lr: float = key(1e-3, "warmup", "Base rate of the CNN", 0)
-    head_lr: float = key(1e-2, "warmup", "Base rate of the heads", 0)
-    adapt_lr_scale: float = key(1.0, "adapt", "Multiplies every rate during adaptation", 0)
+    vit_lr: float = key(1e-4, "warmup", "Base learning rate of the ViT; 5e-5 under AdamW", 0)
+    cnn_lr: float = key(1e-3, "warmup", "Base learning rate of the CNN; 4e-4 under AdamW", 0)
+    head_lr: float = key(1e-2, "warmup", "Base learning rate of the heads; 4e-3 under AdamW", 0)
+    adapt_lr_scale: float = key(1.0, "adapt", "Multiplies every learning rate during adaptation", 0)
     classifier_lr_scale: float | None = key(
         None,
         "warmup",
-        "Multiplies the rate of parameters named `classifier`; by default, as the model declares",
+        "Multiplies the learning rate of parameters named `classifier`; by default, as the model declares",
         0,
         inherited=True,
     )
     rule: Literal["sgd", "adamw"] = key("sgd", "warmup", "SGD with Nesterov momentum, or AdamW")
     momentum: float = key(0.9, "warmup", "SGD's momentum, or AdamW's first beta", 0.01, 0.999)
     beta2: float = key(0.999, "warmup", "AdamW's second beta", 0.01, 0.999999)
-    weight_decay: float = key(5e-4, "warmup", "On every parameter", 0, 1)
+    weight_decay: float = key(5e-4, "warmup", "On every parameter; 0.05 under AdamW", 0, 1)
     schedule: Literal["paper", "cosine", "constant"] = key(
-        "paper", "warmup", "How the rates fall within each phase"
+        "paper", "warmup", "How the learning rates fall within each stage"
     )
     lr_gamma: float = key(
-        1e-4, "warmup", "Under `paper`, step `t` of a phase uses `base * (1 + lr_gamma * t) ** -lr_power`", 0
+        1e-4, "warmup", "Under `paper`, step `t` of a stage uses `base * (1 + lr_gamma * t) ** -lr_power`", 0
     )
     lr_power: float = key(0.75, "warmup", "See `lr_gamma`", 0)
     ramp: float = key(
         0.0,
         "warmup",
-        "Under `cosine`, the share of each phase in which the rates first rise from zero",
+        "Under `cosine`, the learning-rate warm-up: the share of each stage in which they rise from zero",
         0,
         0.5,
     )
@@ -179,14 +208,27 @@ class OptimizerConfig:
     )
 
 
+class ExtraStage(TypedDict):
+    """Plain values, so that a stored run opens without the stage's code."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # type: ignore[misc]  # noqa: RUF012
+
+    name: str
+    steps: int
+    settings: NotRequired[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class ScheduleConfig:
     warmup_steps: int = key(100_000, "warmup", "Supervised steps of both branches", 0)
     head_start_steps: int = key(
-        0, "warmup", "Steps after those, in which the ViT teaches. With any, it is frozen until adaptation", 0
+        0, "warmup", "Distillation steps after those. A ViT that teaches is frozen until adaptation", 0
     )
     head_start_variant: Literal["auto", "plain", "centred", "shifted"] = key(
-        "auto", "warmup", "What that teacher assumes of the target's classes; `auto` chooses without labels"
+        "auto", "warmup", "What the teacher assumes of the target's classes; `auto` chooses without labels"
+    )
+    extra_stages: list[ExtraStage] = key(  # noqa: RUF009
+        [], "warmup", "[Stages of your own](architecture.md#adding-a-stage), which run before adaptation"
     )
     adapt_steps: int = key(50_000, None, "Adaptation steps. Raise it to continue a finished run", 0)
     batch_size: int = key(32, "warmup", "Images per step from each set, over all ranks", 2, 65_536)
@@ -220,7 +262,7 @@ class RuntimeConfig:
     streams: bool = key(True, None, "Try to run independent work on separate CUDA streams")
     cuda_graph: bool = key(True, None, "Try to capture the step as one CUDA graph")
     tune: bool = key(
-        True, None, "On a GPU, time a few variants of the step on first use of the card and shapes"
+        True, None, "On a GPU, time a few variants of the step on first use of the GPU and shapes"
     )
     zero_stage: Literal[0, 1, 2] | None = key(
         None, None, "On several ranks, update the ViT through a DeepSpeed engine at this ZeRO stage"
@@ -239,6 +281,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     method: MethodChoice = field(default_factory=MethodChoice)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -246,7 +289,16 @@ class Config:
 
     def steps(self, phase: Phase) -> int:
         schedule = self.schedule
-        return schedule.adapt_steps if phase == "adapt" else schedule.warmup_steps + schedule.head_start_steps
+        extra = sum(stage["steps"] for stage in schedule.extra_stages)
+        return (
+            schedule.adapt_steps
+            if phase == "adapt"
+            else schedule.warmup_steps + schedule.head_start_steps + extra
+        )
+
+    @property
+    def vit_teaches(self) -> bool:
+        return self.schedule.head_start_steps > 0 and self.teacher.model is None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"method": {"name": self.method.name, **self.method.settings}}

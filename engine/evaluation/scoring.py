@@ -1,88 +1,128 @@
-"""Passes over a set of images, with each image counted once whatever the ranks and the batch."""
+"""The learner's present weights, scored on a run's images."""
 
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fastecb.data_pipeline.backends import Backend
-from fastecb.data_pipeline.datasets.splits import ImageSet
-from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import Phase
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.engine.distributed.passes import Reader, read_all
 from fastecb.engine.distributed.world import World
+from fastecb.engine.execution.active_learning import asked_rows
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.step import Branch
-
-BATCH_SIZE = 64
-
-Scores = dict[str, float | None]
-Reader = Callable[[torch.Tensor], torch.Tensor]
+from fastecb.engine.runs.records import Accuracies, Snapshot
+from fastecb.engine.stages.base import Stage
 
 
-@torch.no_grad()
-def read_all(read: Reader, backend: Backend, images: ImageSet, world: World) -> torch.Tensor:
-    """What `read` gives for each image's plain view, in order, on every rank. There must be an image."""
-    # Equal shares, the last of which overlap, since a gather takes no others.
-    share = -(-len(images) // world.size)
-    starts = [min(rank * share, len(images) - share) for rank in range(world.size)]
-    rows, failure = range(starts[world.rank], starts[world.rank] + share), None
-    try:
-        own = torch.cat([read(views) for views in backend.evaluation(images, rows, BATCH_SIZE)])
-    except InputError as error:
-        failure = error
-    if world.any(failure is not None):
-        raise failure or InputError("Another rank could not read an image.")
-    whole = own.new_empty((len(images), *own.shape[1:]))
-    for start, part in zip(starts, world.gather(own).split(share), strict=True):
-        whole[start : start + share] = part
-    return whole
+class Marks(NamedTuple):
+    """A branch's, a row for each image."""
+
+    right: np.ndarray
+    confidence: np.ndarray
 
 
-def judge(
-    branches: Mapping[str, Reader | Branch],
-    backend: Backend,
-    images: ImageSet,
-    world: World,
-    thresholds: Mapping[str, float] | None = None,
-) -> dict[str, torch.Tensor]:
-    """For each branch, a row for each image: whether it is right, and whether it reaches its threshold."""
+def mark(
+    branches: Mapping[str, Reader | Branch], backend: Backend, images: ImageSet, world: World
+) -> dict[str, Marks]:
+    if not len(images) or images.labels is None:
+        return dict.fromkeys(branches, Marks(np.empty(0, bool), np.empty(0)))
 
     def classify(views: torch.Tensor) -> torch.Tensor:
-        columns = []
-        for name, branch in branches.items():
-            confidence, predicted = branch(views).softmax(1).max(1)
-            columns.append(torch.stack([predicted, confidence >= (thresholds or {}).get(name, 0)], 1))
-        return torch.stack(columns, 1)
+        best = [branch(views).softmax(1).max(1) for branch in branches.values()]
+        return torch.stack(
+            [torch.stack([each.indices.double(), each.values.double()]) for each in best]
+        ).permute(2, 0, 1)
 
-    assert images.labels is not None
-    predicted, kept = read_all(classify, backend, images, world).cpu().unbind(2)
-    right = predicted == torch.from_numpy(images.labels)[:, None]
-    return dict(zip(branches, torch.stack([right, kept.bool()], 2).unbind(1), strict=True))
+    rows = read_all(classify, backend, images, world).cpu().numpy()
+    return {name: Marks(rows[:, n, 0] == images.labels, rows[:, n, 1]) for n, name in enumerate(branches)}
 
 
-def score(
-    branches: Mapping[str, Reader | Branch],
-    backend: Backend,
-    images: ImageSet,
-    world: World,
-    thresholds: Mapping[str, float] | None = None,
-) -> Scores:
-    """Each branch's top-1 accuracy in per cent, or None with no images.
-
-    For those in `thresholds`, also `<branch>_pseudo_labels`: its accuracy on the images that it would teach.
-    """
-    if not len(images) or images.labels is None:
-        return dict.fromkeys(branches)
-    scores: Scores = {}
-    for name, rows in judge(branches, backend, images, world, thresholds).items():
-        right, kept = rows.unbind(1)
-        scores[name] = 100 * int(right.sum()) / len(images)
-        if name in (thresholds or {}) and kept.any():
-            scores[f"{name}_pseudo_labels"] = 100 * int(right[kept].sum()) / int(kept.sum())
-    return scores
+def percent(right: np.ndarray) -> float | None:
+    return 100 * int(right.sum()) / len(right) if len(right) else None
 
 
-def scored_branches(learner: Learner, deployed: str, phase: Phase = "adapt") -> dict[str, Branch]:
-    """`cnn` is the branch that would be delivered. In a head start the ViT reads no image twice."""
-    is_frozen = phase == "warmup" and learner.config.schedule.head_start_steps
-    has_vit = "vit" in learner.branches and learner.method.uses_vit and not is_frozen
-    return {"cnn": learner.delivered(deployed)} | ({"vit": learner.branches["vit"]} if has_vit else {})
+def scored_branches(learner: Learner, stage: Stage) -> dict[str, Branch]:
+    """`cnn` is the branch that would be delivered."""
+    has_vit = "vit" in learner.branches and stage.trains_vit and learner.method.uses_vit
+    cnn = learner.delivered(learner.method.deployed if stage.runs_method else "cnn")
+    return {"cnn": cnn} | ({"vit": learner.branches["vit"]} if has_vit else {})
+
+
+class Evaluator:
+    """Every rank must make the same calls."""
+
+    def __init__(self, learner: Learner, backend: Backend) -> None:
+        self.learner, self.backend = learner, backend
+
+    @property
+    def asked(self) -> list[int]:
+        """The digests of the images whose labels active learning has taken."""
+        splits = self.backend.splits
+        return splits.digests(splits.unlabeled.take(asked_rows(self.learner))).tolist()
+
+    @property
+    def splits(self) -> Splits:
+        return self.backend.splits.without_asked(self.asked)
+
+    def read(self, read: Reader, images: ImageSet) -> torch.Tensor:
+        with self.learner.evaluating():
+            return read_all(read, self.backend, images, self.learner.world).cpu()
+
+    def _marks(self, stage: Stage, images: ImageSet) -> dict[str, Marks]:
+        with self.learner.evaluating():
+            return mark(scored_branches(self.learner, stage), self.backend, images, self.learner.world)
+
+    def scores(self, stage: Stage, images: ImageSet) -> dict[str, float]:
+        """Each branch's accuracy and, if it teaches, that of its pseudo-labels."""
+        thresholds = self.learner.method.teachers() if stage.runs_method else {}
+        marks = self._marks(stage, images)
+        found = {name: percent(own.right) for name, own in marks.items()} | {
+            f"{name}_pseudo_labels": percent(own.right[own.confidence >= thresholds[name]])
+            for name, own in marks.items()
+            if name in thresholds
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+    def snapshot(self, stage: Stage, step: int = 0) -> Snapshot:
+        """Test accuracy, which is only ever reported, and validation accuracy."""
+        splits = self.splits
+        rest = splits.whole_test.without(splits.test)
+        test, validation = self._marks(stage, splits.test), self._marks(stage, splits.validation)
+        # In the field's lists the rest is the validation set, which need not be scored again.
+        rest, others = (
+            (splits.validation, validation)
+            if rest.holds_same(splits.validation)
+            else (rest, self._marks(stage, rest))
+        )
+        whole = {
+            name: Marks(*map(np.concatenate, zip(own, others[name], strict=True)))
+            for name, own in test.items()
+        }
+        return {
+            "step": step,
+            **_accuracies(test),
+            "whole_test": _accuracies(whole),
+            "validation": _accuracies(validation),
+            "class_mean": {
+                "test": _class_mean(test["cnn"], splits.test),
+                "whole_test": _class_mean(whole["cnn"], splits.test, rest),
+            },
+        }
+
+
+def _accuracies(marks: dict[str, Marks]) -> Accuracies:
+    return {
+        "cnn": percent(marks["cnn"].right),
+        "vit": percent(marks["vit"].right) if "vit" in marks else None,
+    }
+
+
+def _class_mean(marks: Marks, *sets: ImageSet) -> float | None:
+    """The accuracy on each class that has images, averaged."""
+    labels = np.concatenate([images.labels for images in sets if images.labels is not None])
+    each = [marks.right[labels == label].mean() for label in np.unique(labels)]
+    return 100 * statistics.fmean(each) if each else None

@@ -6,14 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from fastecb.data_pipeline.backends import Backend
 from fastecb.data_pipeline.datasets.splits import ImageSet
-from fastecb.engine.evaluation.scoring import Scores, read_all
-from fastecb.engine.evaluation.selection import CRITERIA, WITHOUT_LABELS, criterion_for
-from fastecb.engine.evaluation.selection.criterion import Candidate, Outputs
-from fastecb.engine.execution.learner import Learner
+from fastecb.engine.evaluation.criteria import CRITERIA, WITHOUT_LABELS, Candidate, Outputs, criterion_for
+from fastecb.engine.evaluation.scoring import Evaluator, scored_branches
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.storage import Tensors
+from fastecb.engine.stages.base import Stage
 
 SAMPLE, SAMPLE_PER_CLASS = 1024, 16
 
@@ -24,84 +22,97 @@ def sample_of(unlabeled: ImageSet, classes: int) -> ImageSet:
     return unlabeled.take(np.sort(order[: max(SAMPLE, SAMPLE_PER_CLASS * classes)]))
 
 
-class Choice:
-    """Every rank must make the same calls. `finite_weights` gives the learner's, or raises."""
+class Selector:
+    """The candidates are the end of each earlier stage, and each validation in the last.
+
+    The criterion and the delivered branch are the last stage's, and a run may borrow all before it. So the
+    earlier stages' weights are kept, and judged only as it begins.
+
+    Every rank must make the same calls. `finite_weights` gives the learner's, or raises.
+    """
 
     def __init__(
-        self, learner: Learner, backend: Backend, start: Checkpoint, finite_weights: Callable[[], Tensors]
+        self, evaluator: Evaluator, start: Checkpoint, finite_weights: Callable[[], Tensors]
     ) -> None:
-        self._learner, self._backend, self._finite_weights = learner, backend, finite_weights
-        self._progress, splits = start.progress, backend.splits
+        self._evaluator, self._learner, self._finite_weights = evaluator, evaluator.learner, finite_weights
+        self._progress, splits = start.progress, evaluator.backend.splits
+        *self._earlier, self._last = self._learner.stages.values()
         self._sample = sample_of(splits.unlabeled, len(splits.classes))
-        self.criterion = criterion_for(learner.config.schedule.selection, len(splits.validation))
+        self.criterion = criterion_for(self._learner.config.schedule.selection, len(splits.validation))
         self.weights = start.selected_weights if start.progress.selected else {}
-        # The CNN as it was before the head start, which is kept until adaptation has taken a step.
-        self.supervised = start.supervised
-
-    @property
-    def is_present(self) -> bool:
-        selected = self._progress.selected
-        return selected.get("step") == self._progress.step and not selected.get("supervised")
+        self.stage_ends = start.stage_ends
 
     @property
     def stage(self) -> str:
-        """Whose weights are selected: "warmup", "head_start" or "adaptation"."""
-        selected = self._progress.selected
-        if selected.get("step", self._progress.step):
-            return "adaptation"
-        has_head_start = self._learner.config.schedule.head_start_steps
-        return "head_start" if has_head_start and not selected.get("supervised") else "warmup"
+        """Whose weights are selected."""
+        progress = self._progress
+        return progress.selected["stage"] if progress.selected else self._present_stage
 
-    def keep_supervised(self) -> None:
-        weights = self._finite_weights()
-        self.supervised = {k: v for k, v in weights.items() if k.startswith(("cnn.", "cnn_head."))}
+    @property
+    def _present_stage(self) -> str:
+        return (self._last if self._progress.step else self._earlier[-1]).recorded_as
+
+    @property
+    def is_present(self) -> bool:
+        return (self.stage, self._progress.selected_step) == (self._present_stage, self._progress.step)
+
+    def keep(self, stage: Stage) -> None:
+        """At its end. The last stage begins from the weights of the one before, which need no copy."""
+        if stage is not self._earlier[-1]:
+            own = tuple(
+                name + part for name in scored_branches(self._learner, stage) for part in (".", "_head.")
+            )
+            weights = self._finite_weights()
+            self.stage_ends[stage.recorded_as] = {k: v for k, v in weights.items() if k.startswith(own)}
+
+    def begin(self) -> None:
+        """With the earlier stages, whose scores the verdict starts from."""
+        progress = self._progress
+        progress.selected, progress.target_scores, self.weights = None, {}, {}
+        for stage in self._earlier:
+            name = stage.recorded_as
+            if stage is not self._earlier[-1] and not (stage.steps and name in self.stage_ends):
+                continue
+            with self._holding(self.stage_ends.get(name)):
+                progress.ended[name] = figures = progress.ended[name] or self._evaluator.snapshot(stage)
+                candidate = self._candidate(figures["validation"]["cnn"])
+                self._consider(stage, candidate)
+                progress.target_scores[name] = self._score(WITHOUT_LABELS, candidate)
 
     @contextmanager
-    def as_supervised(self) -> Iterator[None]:
-        learner, present = self._learner, self._learner.state()
-        learner.load(self.supervised)
+    def _holding(self, weights: Tensors | None) -> Iterator[None]:
+        learner = self._learner
+        if weights is None:
+            yield
+            return
+        present = learner.state()
+        learner.load(weights)
         learner.begin_adaptation()
         try:
             yield
         finally:
             learner.load(present)
 
-    def begin(self) -> None:
-        """With the stages of the warm-up, whose scores the verdict starts from."""
-        progress = self._progress
-        progress.selected, progress.target_scores, self.weights = {}, {}, {}
-
-        def consider_stage(stage: str, validation: Scores, **marks: bool) -> None:
-            candidate = self._candidate(validation)
-            self._consider(candidate, **marks)
-            progress.target_scores[stage] = self._merit(WITHOUT_LABELS, candidate)
-
-        if self.supervised:
-            with self.as_supervised():
-                consider_stage("warmup", progress.supervised["validation"], supervised=True)
-        last = "head_start" if self._learner.config.schedule.head_start_steps else "warmup"
-        consider_stage(last, progress.warmup["validation"])
-
-    def consider(self, validation: Scores) -> dict[str, float]:
-        """The learner's present weights. Returns what there is to log."""
-        merit = self._consider(self._candidate(validation))
-        return {} if merit is None or self.criterion == "validation" else {f"target/{self.criterion}": merit}
+    def consider(self, stage: Stage, validation: float | None) -> dict[str, float]:
+        """The learner's present weights, at a validation. Returns what there is to log."""
+        score = self._consider(stage, self._candidate(validation)) if stage is self._last else None
+        return {} if score is None or self.criterion == "validation" else {f"target/{self.criterion}": score}
 
     def score_without_labels(self) -> float | None:
-        return self._merit(WITHOUT_LABELS, self._candidate({}))
+        return self._score(WITHOUT_LABELS, self._candidate(None))
 
-    def _consider(self, candidate: Candidate, **marks: bool) -> float | None:
-        merit, progress = self._merit(self.criterion, candidate), self._progress
-        if merit is not None and merit >= progress.selected.get("score", merit):
+    def _consider(self, stage: Stage, candidate: Candidate) -> float | None:
+        score, progress = self._score(self.criterion, candidate), self._progress
+        if score is not None and (not progress.selected or score >= progress.selected["score"]):
             self.weights = self._finite_weights()
-            progress.selected = {"step": progress.step, "score": merit, **marks}
-        return merit
+            progress.selected = {"stage": stage.recorded_as, "step": progress.step, "score": score}
+        return score
 
-    def _merit(self, criterion: str, candidate: Candidate) -> float | None:
-        merit = CRITERIA[criterion](candidate)
-        return self._learner.world.from_first(lambda: merit)  # rounding must not part the ranks
+    def _score(self, criterion: str, candidate: Candidate) -> float | None:
+        score = CRITERIA[criterion](candidate)
+        return self._learner.world.from_first(lambda: score)  # rounding must not part the ranks
 
-    def _candidate(self, validation: Scores) -> Candidate:
+    def _candidate(self, validation: float | None) -> Candidate:
         learner, classes = self._learner, self._learner.sizes.classes
 
         def read(role: str) -> Outputs:
@@ -111,8 +122,7 @@ class Choice:
                 features = encoder(views)
                 return torch.cat([features, head(features).softmax(1)], 1)
 
-            with learner.evaluating():
-                rows = read_all(outputs, self._backend, self._sample, learner.world).cpu()
+            rows = self._evaluator.read(outputs, self._sample)
             if not rows.isfinite().all():
                 self._finite_weights()  # which names the weight at fault, if there is one
             rows = rows.nan_to_num(0, 0, 0)

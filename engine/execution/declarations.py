@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.views import check_views, is_labeled
 from fastecb.engine.execution.active_learning import ASKED
 from fastecb.engine.methods.base import Copy, Method, Sizes
 from fastecb.engine.models.ensemble import members
@@ -21,23 +20,6 @@ NO_VIT = "{} needs a ViT, but model.vit is null. Name one, or choose a method th
 def is_of_base_module(key: str) -> bool:
     """Whether a checkpoint's tensor is one that every method has."""
     return key.removeprefix(MOMENTUM).partition(".")[0] in BASE_MODULES
-
-
-def declared_views(method: Method) -> tuple[str, ...]:
-    for kind, labeled in (("labeled_views", True), ("unlabeled_views", False)):
-        views = getattr(method, kind)
-        if isinstance(views, str):
-            raise InputError(f'{type(method).__name__}.{kind} must be a tuple, such as ("{views}",)')
-        check_views(views)
-        if misplaced := [view for view in views if is_labeled(view) != labeled]:
-            raise InputError(f"{type(method).__name__}.{kind} cannot hold the view {misplaced[0]!r}")
-    views = (
-        "labeled",
-        *(view for view in method.labeled_views if view != "labeled"),
-        *method.unlabeled_views,
-    )
-    check_views(views)
-    return views
 
 
 def declared_state(method: Method, sizes: Sizes) -> dict[str, torch.Tensor]:

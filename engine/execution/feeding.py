@@ -11,13 +11,14 @@ from fastecb.data_pipeline.backends import REDUCED, Backend, choose_backend, ope
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.plan import Planner
-from fastecb.data_pipeline.views import Augmentation
+from fastecb.data_pipeline.views import Augmentation, is_labeled
 from fastecb.data_pipeline.workers import usable_cores
-from fastecb.engine.config.schema import Config
+from fastecb.engine.config.schema import PHASES, Config
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.task import as_path
+from fastecb.engine.stages.base import Stage
 from fastecb.kernels.launch import CompileError, disable_kernels
 
 
@@ -29,11 +30,15 @@ def make_planner(config: Config, splits: Splits, world: World, batches: int = 1,
     )  # fmt: skip
 
 
-def learners_planner(learner: Learner, splits: Splits, **stage: Any) -> Planner:
-    """With its method's draws, and its samplers as they stand."""
-    weights = {name: values.numpy() for name, values in learner.sampling.items()}
-    own = {"weights": weights, "draws": learner.method.random_draws, "chosen": learner.method.draws_chosen}
-    return make_planner(learner.config, splits, learner.world, **own, **stage)
+def stage_planner(learner: Learner, stage: Stage, splits: Splits) -> Planner:
+    """With its samplers as they stand."""
+    drawing, weights = stage.drawing, stage.sampling() | learner.sampling
+    return make_planner(
+        learner.config, splits, learner.world, drawing.batches, stream=PHASES.index(stage.phase),
+        unlabeled=stage.runs_method or not all(map(is_labeled, drawing.views)), pooled=drawing.pooled,
+        rationed=drawing.pooled, draws=drawing.draws, chosen=drawing.chosen,
+        weights={name: values.numpy() for name, values in weights.items()},
+    )  # fmt: skip
 
 
 def open_task_backend(

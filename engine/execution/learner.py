@@ -1,4 +1,4 @@
-"""The modules of a run on their device, and one step of a method over them."""
+"""The modules of a run on their device, and one step of a stage over them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -11,31 +11,28 @@ from torch import nn
 from fastecb.data_pipeline.batch import Batch
 from fastecb.data_pipeline.datasets.splits import SETS
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import Config, Phase
+from fastecb.engine.config.schema import PHASES, Config
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.declarations import (
     NO_VIT,
     State,
     add_modules,
     declared_state,
-    declared_views,
 )
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.networks import Networks
 from fastecb.engine.execution.streams import Streams
-from fastecb.engine.methods.head_start import Lesson
-from fastecb.engine.methods.registry import create_method
 from fastecb.engine.methods.step import Branch, Sizes
-from fastecb.engine.methods.warmup import warm_up
 from fastecb.engine.models.encoder import Encoder
 from fastecb.engine.models.ensemble import Heads, as_deployed, members
 from fastecb.engine.models.forward.selection import choose_forward
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.precision import DTYPES, resolve_precision
 from fastecb.engine.optim.layouts import make_updater
-from fastecb.engine.optim.schedules import rate_factor
-from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, STATE
+from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, STAGE_STATE, STATE
 from fastecb.engine.runs.storage import Tensors, within
+from fastecb.engine.stages import stages_of
+from fastecb.engine.stages.adaptation import Adaptation
 from fastecb.kernels.launch import accumulator, uses_kernels
 
 
@@ -50,21 +47,20 @@ class Learner:
         self.precision = resolve_precision(runtime.precision, device)
         self.dtype = DTYPES[self.precision]
         full = accumulator(self.dtype)
-        self.method = create_method(config.method, config.schedule.adapt_steps)
-        self._adapt_views = declared_views(self.method)
+        self.stages = {stage.name: stage for stage in stages_of(config)}
+        self.method = cast(Adaptation, self.stages[Adaptation.name]).method
         head = cast(Head, modules["cnn_head"])
         images = images or dict.fromkeys(SETS, config.schedule.batch_size)
         self.sizes = Sizes(head.fc2.out_features, head.fc1.in_features, **images)
         with self._seeded():
             self.copies = add_modules(self.method, modules, self.sizes)
-            self._method_state = State(declared_state(self.method, self.sizes), device, full)
+            self._states = {STATE: State(declared_state(self.method, self.sizes), device, full)}
+            for name, stage in self.stages.items():
+                stage.state = State(stage.declare_state(self.sizes), device, full)
+                self._states[f"{STAGE_STATE}{name}."] = stage.state
         self.sampling: Tensors = {}
-        if "vit" not in modules and config.schedule.head_start_steps:
-            raise InputError("A head start needs a ViT as its teacher, but model.vit is null.")
         if "vit" not in modules and config.schedule.selection == "agreement":
             raise InputError(NO_VIT.format("schedule.selection=agreement"))
-        # Only until the warm-up is over. `HeadStart` fills it.
-        self.lesson = Lesson.blank(self.sizes, device, full) if config.schedule.head_start_steps else None
         modules.to(device, full)
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
@@ -98,11 +94,14 @@ class Learner:
         }  # fmt: skip
         self.streams = Streams(device)
         self.networks = Networks(
-            modules, self.branches, self.sizes, self._method_state, self.updaters, self.streams, world, full
+            modules, self.branches, self.sizes, self._states[STATE], self.updaters, self.streams, world, full
         )
         asked = FastPath.asked_for(config, world)
-        # What each phase may still try. A failure or a mismatch narrows it.
-        self.paths = {"warmup": asked, "adapt": replace(asked, graph=asked.graph and self.method.capturable)}
+        # What each stage may still try. A failure or a mismatch narrows it.
+        self.paths = {
+            name: replace(asked, graph=asked.graph and stage.capturable)
+            for name, stage in self.stages.items()
+        }
         self._fused_as: tuple[str, bool] | None = None
         self.take(asked)
 
@@ -139,8 +138,8 @@ class Learner:
         heads = Heads(head for _, head in branches)
         return Branch(cast(Encoder, encode), cast(Head, heads)) if len(branches) > 1 else branches[0]
 
-    def views(self, phase: Phase) -> tuple[str, ...]:
-        return self._adapt_views if phase == "adapt" else ("labeled",)
+    def views(self, stage: str) -> tuple[str, ...]:
+        return self.stages[stage].drawing.views
 
     def _train(self) -> None:
         for name, module in self.modules.items():
@@ -159,29 +158,17 @@ class Learner:
             self._forget()
             self._train()
 
-    def prepare(self, phase: Phase, step: int) -> None:
+    def prepare(self, stage: str, step: int) -> None:
         """The host's part of a step: whatever changes from one to the next, written to the device."""
-        optimizer, factor = self.config.optimizer, self._rate_factor(phase, step)
+        optimizer, own = self.config.optimizer, self.stages[stage]
+        factor = own.learning_rate_factor(step)
         rates = {"vit": optimizer.vit_lr, "cnn": optimizer.cnn_lr}
         for name, updater in self.updaters.items():
             updater.set_rate(rates.get(self._roles.get(name, ""), optimizer.head_lr) * factor)
         self.networks.number.fill_(step)
-        self.networks.progress.fill_(step / max(1, self.config.steps(phase)))
+        self.networks.progress.fill_(step / max(1, own.steps))
         # Dropout then depends on the step alone, and a checkpoint needs no generator state.
-        self.reseed(phase == "adapt", step, self.world.rank)
-
-    def _rate_factor(self, phase: Phase, step: int) -> float:
-        """After a restart, or for a head start, the schedule begins anew as if that were the whole phase."""
-        config, schedule = self.config, self.config.schedule
-        if phase == "warmup" and schedule.head_start_steps:
-            is_taught = step >= schedule.warmup_steps
-            stage = replace(schedule, warmup_steps=0) if is_taught else replace(schedule, head_start_steps=0)
-            config, step = replace(config, schedule=stage), step - is_taught * schedule.warmup_steps
-        if phase == "adapt" and (restarts := list(self.method.rate_restarts())):
-            start = max((at for at in restarts if at <= step), default=0)
-            stop = min((at for at in restarts if at > step), default=schedule.adapt_steps)
-            config, step = replace(config, schedule=replace(schedule, adapt_steps=stop - start)), step - start
-        return rate_factor(config, phase, step)
+        self.reseed(PHASES.index(own.phase), own.first + step, self.world.rank)
 
     def reseed(self, *place: int) -> None:
         seed, device = hash((self.config.seed, *place)), self.world.device
@@ -189,12 +176,11 @@ class Learner:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
 
-    def step(self, phase: Phase, batch: Batch) -> Tensors:
+    def step(self, stage: str, batch: Batch) -> Tensors:
         """The device's part, which reads nothing back. Returns 0-d metrics by name."""
         self.networks.metrics = {}
-        warming = self.lesson.teach if self.lesson else warm_up
         try:
-            (self.method.adapt if phase == "adapt" else warming)(self.networks, batch)
+            self.stages[stage].step(self.networks, batch)
         except BaseException:
             # Half-filled buckets would give the next step a wrong gradient.
             for updater in self.updaters.values():
@@ -202,8 +188,9 @@ class Learner:
             raise
         finally:
             self._forget()
-            self._method_state.cut_from_autograd()
-        if phase == "adapt":
+            for state in self._states.values():
+                state.cut_from_autograd()
+        if self.stages[stage].runs_method:
             self._average()
         return self.networks.metrics
 
@@ -254,10 +241,12 @@ class Learner:
 
         Without `momentum` it is the weights alone: nothing that only further steps would need.
         """
-        parts = {f"{name}.": self._tensors(name) for name in self.modules}
+        # A ViT that cannot learn is still what its settings give, and is not stored.
+        stored = (name for name in self.modules if name != "vit" or name in self.updaters)
+        parts = {f"{name}.": self._tensors(name) for name in stored}
         if momentum:
             parts |= {f"{MOMENTUM}{name}.": updater.momentum() for name, updater in self.updaters.items()}
-            parts |= {STATE: self._method_state, SAMPLING: self.sampling}
+            parts |= {**self._states, SAMPLING: self.sampling}
         return {
             prefix + key: value.detach().contiguous().to("cpu", copy=True)
             for prefix, tensors in parts.items()
@@ -279,8 +268,9 @@ class Learner:
             for key, tensor in module.state_dict().items():
                 if key in own:
                     tensor.copy_(own[key])
-        for name, value in within(state, STATE).items():
-            self._method_state[name] = value
+        for prefix, declared in self._states.items():
+            for name, value in within(state, prefix).items():
+                declared[name] = value
         self.sampling = within(state, SAMPLING)
 
     def fast_paths(self) -> dict[str, Any]:

@@ -7,33 +7,25 @@ import torch
 from fastecb.data_pipeline.backends import Backend
 from fastecb.data_pipeline.datasets.splits import SETS, ImageSet
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.evaluation.scoring import Reader, read_all
+from fastecb.engine.distributed.passes import Reader, read_all
 from fastecb.engine.execution.active_learning import Oracle
 from fastecb.engine.execution.declarations import BASE_MODULES
 from fastecb.engine.execution.hidden_state import refusing_hidden_state
 from fastecb.engine.execution.learner import Learner
-from fastecb.engine.methods.base import Method
 from fastecb.engine.methods.step import Networks
+from fastecb.engine.stages.base import Stage
 
 
-def is_hook_due(learner: Learner, step: int) -> bool:
-    """Before this step of the adaptation."""
-    method = learner.method
-    if type(method).refresh is Method.refresh and type(method).sampling is Method.sampling:
-        return False
-    return method.pauses_before(step)
-
-
-def run_hook(learner: Learner, backend: Backend, step: int) -> None:
-    learner.prepare("adapt", step)
+def run_hook(learner: Learner, stage: Stage, backend: Backend, step: int) -> None:
+    """Before this step of the stage."""
+    learner.prepare(stage.name, step)
     learner.reseed(step)  # alike on every rank, which must all come to the same state
     pause: Any = _Pause(learner, backend)
     with refusing_hidden_state(learner), learner.evaluating():
-        learner.method.refresh(pause)
-        weights = learner.method.sampling(pause)
+        weights = stage.hook(pause)
     learner.sampling = {name: values.to("cpu", torch.float64, copy=True) for name, values in weights.items()}
     if learner.world.size > 1:  # A GPU's sums have no fixed order, and could tip a choice on one rank alone.
-        state = learner.networks.state
+        state = learner.networks.state if stage.runs_method else stage.state
         learner.sampling, first_ranks = learner.world.from_first(
             lambda: (learner.sampling, {name: tensor.cpu() for name, tensor in state.items()})
         )

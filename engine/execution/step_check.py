@@ -8,7 +8,6 @@ import torch
 
 from fastecb.data_pipeline.batch import Batch
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import PHASES, Phase
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.rounding import ALLOWED_RATIO, Outcome, nudged, outcome, worst_ratio
@@ -23,7 +22,7 @@ LARGEST_RECORDED = 1e9  # JSON has no infinity
 
 def checked_stepper(
     learner: Learner,
-    phase: Phase,
+    phase: str,
     step: int,
     batch: Batch,
     render: Callable[[], None],
@@ -53,7 +52,7 @@ def _rows(batch: Batch) -> int:
 
 class _Check:
     def __init__(
-        self, learner: Learner, phase: Phase, step: int, batch: Batch, render: Callable[[], None]
+        self, learner: Learner, phase: str, step: int, batch: Batch, render: Callable[[], None]
     ) -> None:
         self.learner, self.phase, self.step, self.before = learner, phase, step, learner.state()
         self.whole = self.compared = batch, render
@@ -88,7 +87,7 @@ class _Check:
                 raise InputError(f"{found}. With runtime.fusion=auto, training goes on without them.")
             warn(f"{found}. Training goes on, more slowly, without. Please report this with result.json.")
             record |= {"outcome": "differs", "given_up": tried.lost_in(path)}
-            for each in PHASES:
+            for each in learner.paths:
                 learner.paths[each] = learner.paths[each].within(path)
         return Stepper(learner, phase, *self.whole, warn), record
 

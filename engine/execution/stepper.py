@@ -12,7 +12,6 @@ from torch._dynamo.exc import TorchDynamoException
 
 from fastecb.data_pipeline.batch import Batch
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.learner import Learner
 from fastecb.kernels.launch import CompileError, disable_kernels, plain_references, uses_kernels
@@ -57,7 +56,7 @@ class Stepper:
     def __init__(
         self,
         learner: Learner,
-        phase: Phase,
+        phase: str,
         batch: Batch,
         render: Callable[[], None] = lambda: None,
         warn: Callable[[str], None] = print,
@@ -95,7 +94,7 @@ class Stepper:
             self._render()
             metrics = self._learner.step(self._phase, self._batch)
         if not metrics:
-            raise InputError(f"{type(self._learner.method).__name__}.adapt never calls step.update")
+            raise InputError(f"{self._learner.stages[self._phase].step_name} never calls step.update")
         self.names = list(metrics)
         return torch.stack(list(metrics.values()))
 

@@ -64,7 +64,7 @@ def describe_model(config: Config, classes: Sequence[str]) -> dict[str, Any]:
 
 
 def _stored_blueprint(model: dict[str, Any], image_size: int, path: Path) -> Blueprint:
-    # Format 1 holds the settings as they were typed, which may name the weights that training began with.
+    # Settings that are stored as they were typed may name the weights that training began with.
     if "cnn_defaults" not in model and ":" not in model["cnn"]:
         return Blueprint.of("cnn", ModelConfig(**model), image_size)
     blueprint = Blueprint(

@@ -19,7 +19,7 @@ from fastecb.engine.runs.split_record import SplitRecord
 from fastecb.engine.runs.task import as_path, columns_of, locator_of, surveyed, with_absolute_paths
 
 # Naming one of these asks for the data as it is now, and not for the run's own split.
-_OTHER_DATA = ("target", "lists", "label_column", "image_column")
+_OTHER_DATA = ("target", "lists", "label_column", "image_column", "split_column")
 
 
 class Scored(NamedTuple):

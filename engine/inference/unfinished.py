@@ -26,7 +26,7 @@ def best_so_far(folder: RunFolder, on_note: Callable[[str], None]) -> DeployedMo
     config, checkpoint = folder.config(), folder.checkpoints.newest(on_note)
     assert checkpoint is not None
     progress, weights = checkpoint.progress, checkpoint.selected_weights
-    step = progress.selected.get("step", progress.step)
+    step = progress.selected_step
     is_adapted = progress.phase == "adapt" and step > 0
     # Until then a copy is the CNN itself, and the warm-up may be another method's.
     state = as_deployed(weights, members(progress.deployed if is_adapted else "cnn"))
@@ -40,7 +40,7 @@ def best_so_far(folder: RunFolder, on_note: Callable[[str], None]) -> DeployedMo
 
 
 def record_of(folder: RunFolder) -> SplitRecord:
-    """Format 1 kept none, so there it is made again from the data."""
+    """Where the run holds none, it is made again from the data."""
     try:
         return SplitRecord.read(folder.path) or recover_record(folder, folder.config())
     except InputError as error:

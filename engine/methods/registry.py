@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import Config, MethodChoice
+from fastecb.engine.config.schema import MethodChoice
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.base import Method
 
@@ -119,9 +119,3 @@ def create_method(choice: MethodChoice, adapt_steps: int) -> Method:
     method = kind(kind.Settings(**choice.settings))
     method.adapt_steps = adapt_steps
     return method
-
-
-def needs_vit(config: Config) -> bool:
-    schedule = config.schedule
-    is_read = schedule.head_start_steps > 0 or schedule.selection == "agreement"
-    return config.model.vit is not None and (is_read or find_method(config.method.name).uses_vit)

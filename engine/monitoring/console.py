@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fastecb.engine.monitoring.observers import Item, Observer
-from fastecb.engine.monitoring.wording import in_sentences, selection_in_words, stage_names
+from fastecb.engine.monitoring.wording import figures, in_sentences, selection_in_words
+from fastecb.engine.runs.records import Result
 
-PHASE_NAMES = {"warmup": "Warm-up", "adapt": "Adaptation"}
 LINE_WIDTH = 100
 
 
@@ -52,7 +52,7 @@ class _Bars(Progress):
 class ConsoleObserver(Observer):
     def __init__(self, bars: _Bars) -> None:
         self._bars, self._console = bars, bars.console
-        self._task = TaskID(0)
+        self._task, self._title = TaskID(0), ""
         self._latest: dict[str, Any] = {}
         self._runs: dict[str, str] = {}
 
@@ -68,8 +68,11 @@ class ConsoleObserver(Observer):
         self._bars.remove_task(task)
 
     def phase_started(self, phase: str, step: int, steps: int) -> None:
-        self._task = self._bars.add_task(PHASE_NAMES[phase], total=steps, completed=step)
-        self._latest = {}
+        self._task = self._bars.add_task("", total=steps, completed=step)
+
+    def stage_started(self, title: str) -> None:
+        self._title, self._latest = title[:1].upper() + title[1:], {}
+        self._bars.update(self._task, description=self._title)
 
     def stepped(self, step: int) -> None:
         self._bars.update(self._task, completed=step)
@@ -77,10 +80,10 @@ class ConsoleObserver(Observer):
     def logged(self, row: dict[str, Any]) -> None:
         self._latest |= row
         self._bars.status = describe(self._latest)
-        if not self._console.is_terminal:  # a log file shows no bar
+        if self._title and not self._console.is_terminal:  # a log file shows no bar
             left = next(task for task in self._bars.tasks if task.id == self._task).time_remaining
             remaining = f", {left / 60:.1f} min left" if left else ""
-            place = f"{PHASE_NAMES[row['phase']]} step {row['step']}{remaining}. "
+            place = f"{self._title} step {row['step']}{remaining}. "
             self.note(place + describe(row, LINE_WIDTH - len(place)))
 
     def running(self, runs: dict[str, str]) -> None:
@@ -107,7 +110,7 @@ def console_observer() -> Iterator[Observer]:
         yield ConsoleObserver(bars)
 
 
-def print_summary(result: dict[str, Any], output: str) -> None:
+def print_summary(result: Result, output: str) -> None:
     console = plain_console()
     if result["selected"]["cnn"] is not None:
         console.print(_accuracy_table(result))
@@ -120,22 +123,22 @@ def print_summary(result: dict[str, Any], output: str) -> None:
     console.print(f"The model is {output}/model.safetensors")
 
 
-def _accuracy_table(result: dict[str, Any]) -> Table:
+def _accuracy_table(result: Result) -> Table:
     selected, counts = result["selected"], result["data"]
     roles = {"cnn": "CNN"} | ({} if selected["vit"] is None else {"vit": "ViT"})
     table = Table("Test accuracy, %", "Adaptation step", *roles.values())
-    rows = {name: result[key] for key, name in stage_names(result).items()}
+    rows: dict[str, Any] = dict(figures(result))
     if counts["whole_test"] != counts["test"]:
-        rows["Selected, on the whole list"] = selected | selected["whole_test"]
+        rows["Selected, on the whole list"] = {**selected, **selected["whole_test"]}
     rows |= {"Oracle (best on the whole list)": result["oracle"]} if "oracle" in result else {}
     for name, scores in rows.items():
-        figures = ("-" if scores[role] is None else f"{scores[role]:.1f}" for role in roles)
-        table.add_row(name, str(scores["step"]), *figures)
+        cells = ("-" if scores[role] is None else f"{scores[role]:.1f}" for role in roles)
+        table.add_row(name, str(scores["step"]), *cells)
     return table
 
 
-def _verdict(result: dict[str, Any]) -> Iterator[str]:
-    warmup, selected = result.get("supervised", result["warmup"]), result["selected"]
+def _verdict(result: Result) -> Iterator[str]:
+    selected = result["selected"]
     if selected["cnn"] is None:
         cause = (
             "Every labelled target image was trained on or chose the model"
@@ -146,6 +149,7 @@ def _verdict(result: dict[str, Any]) -> Iterator[str]:
     elif result["tested_on"] == "whole_list":
         yield "These figures are an earlier fastecb's: they include any validation images in the test list."
     yield selection_in_words(result)
-    if selected != warmup and None not in (selected["cnn"], warmup["cnn"]):
-        start = "head start" if "head_start" in result and "supervised" not in result else "warm-up"
-        yield f"The selected CNN is {selected['cnn'] - warmup['cnn']:+.1f} points from its {start}."
+    first = result["stages"][0]
+    before, after = first["scores"]["cnn"], selected["cnn"]
+    if first["name"] != result["selected_stage"] and before is not None and after is not None:
+        yield f"The selected CNN is {after - before:+.1f} points from its {first['title']}."

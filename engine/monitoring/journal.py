@@ -4,8 +4,8 @@ from typing import Any
 
 from fastecb.engine.monitoring.event_file import EventFile
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import Progress
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.records import Progress
 
 
 class Journal:

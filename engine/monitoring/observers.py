@@ -25,6 +25,9 @@ class Observer:
     def phase_started(self, phase: str, step: int, steps: int) -> None:
         pass
 
+    def stage_started(self, title: str) -> None:
+        """`title` is as in the result's `stages`."""
+
     def stepped(self, step: int) -> None:
         pass
 
@@ -57,6 +60,7 @@ class Observers(Observer):
     note = _to_each("note")
     warn = _to_each("warn")
     phase_started = _to_each("phase_started")
+    stage_started = _to_each("stage_started")
     stepped = _to_each("stepped")
     logged = _to_each("logged")
     running = _to_each("running")

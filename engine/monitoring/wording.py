@@ -1,57 +1,58 @@
 """A result's selection and its verdict in words, for the summary and the report."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.runs.records import Result, Snapshot
+from fastecb.engine.text_formats import printable
 
 CLASSES_SHOWN, IMAGES_SHOWN = 10, 3
 # Scores of like models differ by this much through k-means alone.
 NO_CHANGE = 0.02
 
 
-def stage_names(result: dict[str, Any]) -> dict[str, str]:
-    """By their keys in `result`."""
-    names = {
-        "supervised": "After warm-up",
-        "warmup": "After the head start" if "head_start" in result else "After warm-up",
-        "last": "Last",
-        "selected": "Selected",
-    }
-    return {key: name for key, name in names.items() if key in result}
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
 
 
-def selection_in_words(result: dict[str, Any]) -> str:
-    step = result["selected"]["step"]
-    stage = result.get("selected_stage", "adaptation" if step else "warmup")
-    if stage == "adaptation":
-        return f"The weights of adaptation step {step} are selected."
-    own = "warm-up" if stage == "warmup" else "head start's"
-    if not result["last"]["step"] and not (stage == "warmup" and "head_start" in result):
-        return f"The {own} weights are selected."
-    judge = result.get("selection", "validation")
-    by = "on the validation images" if judge == "validation" else f"by `{judge}`"
-    return f"All that followed did harm {by}, so the {own} weights stay selected."
+def figures(result: Result) -> dict[str, Snapshot]:
+    """By what a table calls them."""
+    earlier = {f"After {stage['title']}": stage["scores"] for stage in result["stages"][:-1]}
+    return earlier | {"Last": result["last"], "Selected": result["selected"]}
 
 
-def score_in_words(verdict: dict[str, Any]) -> str:
+def selection_in_words(result: Result) -> str:
+    stages = result["stages"]
+    place = [stage["name"] for stage in stages].index(result["selected_stage"])
+    title, later = stages[place]["title"], stages[place + 1 :]
+    if not later:
+        return f"The weights of {title} step {result['selected']['step']} are selected."
+    if not any(stage["steps"] for stage in later):
+        return f"The {title} weights are selected."
+    by = "on the validation images" if result["selection"] == "validation" else f"by `{result['selection']}`"
+    return f"All that followed did harm {by}, so the {title} weights stay selected."
+
+
+def score_in_words(result: Result) -> str:
+    verdict = result["verdict"]
     before, after = verdict["before"], verdict["after"]
     lead = "Without labels: the predicted classes cover the target's clusters at"
-    if before is None:
+    if before is None or after is None:
         return f"{lead} {after:.2f}, where 1 is the most."
     change = after - before
     outlook = (
         "about as good" if abs(change) < NO_CHANGE else f"probably {'better' if change > 0 else 'worse'}"
     )
-    start = "warm-up" if "warmup" in verdict["stages"] else "head start"
+    start = next(stage["title"] for stage in result["stages"] if stage["name"] in verdict["stages"])
     return f"{lead} {after:.2f} of 1, against {before:.2f} after the {start}, so the model is {outlook}."
 
 
-def in_sentences(result: dict[str, Any]) -> Iterator[str]:
+def in_sentences(result: Result) -> Iterator[str]:
     """Nothing for a result that was stored without a verdict."""
     if not (verdict := result.get("verdict")):
         return
-    yield score_in_words(verdict)
+    yield score_in_words(result)
     counts = sorted(verdict["counts"].items(), key=lambda item: -item[1])
     shown = [f"{name} {count}" for name, count in counts]
     if len(shown) > CLASSES_SHOWN:

@@ -1,21 +1,20 @@
-"""How the rates change within a phase."""
+"""How the rates change within a stage."""
 
 import math
 
-from fastecb.engine.config.schema import Config, Phase
+from fastecb.engine.config.schema import OptimizerConfig
 
 
-def rate_factor(config: Config, phase: Phase, step: int) -> float:
+def rate_factor(optimizer: OptimizerConfig, step: int, steps: int) -> float:
     """What multiplies every base rate at this step."""
-    optimizer = config.optimizer
     match optimizer.schedule:
         case "paper":
             decay = (1 + optimizer.lr_gamma * step) ** -optimizer.lr_power
         case "cosine":
-            decay = _cosine(step, config.steps(phase), optimizer.ramp)
+            decay = _cosine(step, steps, optimizer.ramp)
         case "constant":
             decay = 1.0
-    return decay * (optimizer.adapt_lr_scale if phase == "adapt" else 1)
+    return decay
 
 
 def _cosine(step: int, steps: int, ramp: float) -> float:

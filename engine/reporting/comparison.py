@@ -11,7 +11,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.reporting.drawing import GREY, Picture, picture
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
 from fastecb.engine.reporting.tables import task_label
-from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.text_formats import printable
 
 # The first that the runs logged is drawn.
 CURVES = {
@@ -45,7 +45,7 @@ def method_comparisons(runs: Sequence[FinishedRun]) -> Iterator[Picture]:
 
 
 def _mean(runs: list[FinishedRun], stage: str) -> float:
-    figures = [figure for run in runs if (figure := run.result[stage]["cnn"]) is not None]
+    figures = [figure for run in runs if (figure := run.scores(stage)["cnn"]) is not None]
     return statistics.fmean(figures) if figures else float("nan")
 
 
@@ -53,7 +53,8 @@ def _curve(runs: list[FinishedRun], metric: str) -> dict[float, float]:
     """By the share of the adaptation, since methods may take different numbers of steps."""
     points = []
     for run in runs:
-        if metric == "validation/cnn" and (start := run.result["warmup"]["validation"]["cnn"]) is not None:
+        start = run.result["stages"][-2]["scores"]["validation"]["cnn"]
+        if metric == "validation/cnn" and start is not None:
             points.append((0.0, start))
         with suppress(InputError):  # the run's own section says that its log is damaged
             rows = (row for row in run.folder.metrics() if row["phase"] == "adapt" and metric in row)

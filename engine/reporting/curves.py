@@ -1,5 +1,6 @@
 """Figures from what the runs logged: learning curves, pseudo-labels and the threshold heat map."""
 
+import itertools
 import math
 import re
 import statistics
@@ -14,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from fastecb.engine.reporting.drawing import BLUE, GREY, ORANGE, OTHER_COLOURS, Picture, picture
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
 from fastecb.engine.reporting.tables import task_label
-from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.text_formats import printable
 
 BRANCHES = {"cnn": ("CNN", BLUE), "vit": ("ViT", ORANGE)}
 THRESHOLDS = ("method.tau_vit", "method.tau_cnn")
@@ -55,6 +56,8 @@ def learning_curves(run: FinishedRun) -> Picture | None:
             unplaced = [name for name in unplaced if not re.fullmatch(pattern, name)]
     if not panels:
         return None
+    *earlier, _, _ = stages = run.result["stages"]
+    starts = [*itertools.accumulate(stage["steps"] or 0 for stage in earlier), run.config.steps("warmup")]
     columns, rows = min(len(panels), COLUMNS), math.ceil(len(panels) / COLUMNS)
     figure = Figure((max(3.6 * columns, 7), 2.9 * rows))
     for place, (title, (factor, matches)) in enumerate(panels.items(), 1):
@@ -64,12 +67,15 @@ def learning_curves(run: FinishedRun) -> Picture | None:
             steps, values = lines[match.string]
             marker = "." if len(steps) < 20 else ""
             axes.plot(steps, factor * np.array(values, float), marker=marker, lw=1.2, **_look(match))
-        axes.axvline(run.config.steps("warmup"), color=GREY, lw=0.8, ls=":")
+        for start in starts:
+            axes.axvline(start, color=GREY, lw=0.8, ls=":")
         part = f" ({MOST_LINES} of {len(matches)})" if len(matches) > MOST_LINES else ""
         axes.set(title=title + part, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.legend(fontsize=8)
-    caption = "Learning curves. Adaptation begins at the dotted line."
+    caption = printable(
+        f"Learning curves. Dotted lines part the stages: {', '.join(s['title'] for s in stages)}."
+    )
     if any(title.startswith("Pseudo") for title in panels):
         caption += " A branch's pseudo-labels are its predictions that reach its threshold."
     return picture(figure, "curves", caption)
@@ -91,7 +97,7 @@ def threshold_maps(runs: Sequence[FinishedRun]) -> Iterator[Picture]:
     groups = grouped(((task_label(run), run.without(*THRESHOLDS)), run) for run in scored)
     for number, ((task, settings), members) in enumerate(groups.items(), 1):
         cells = grouped(
-            ((r.config.method.settings["tau_vit"], r.config.method.settings["tau_cnn"]), r.result["selected"])
+            ((r.config.method.settings["tau_vit"], r.config.method.settings["tau_cnn"]), r.scores("selected"))
             for r in members
         )
         if len(cells) < 2:

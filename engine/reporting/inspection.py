@@ -19,6 +19,7 @@ from fastecb.engine.models.ensemble import as_deployed
 from fastecb.engine.reporting.runs import FinishedRun
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.own_split import load_own_task
+from fastecb.engine.runs.storage import Tensors
 
 BEFORE, AFTER = "After warm-up", "Selected"
 EMBEDDED_IMAGES = 500
@@ -67,9 +68,8 @@ def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
     source = splits.source.take(sample_rows(len(splits.source), EMBEDDED_IMAGES))
     target = splits.test or splits.unlabeled.take(sample_rows(len(splits.unlabeled), EMBEDDED_IMAGES))
     classifiers = {AFTER: predictor.classifier}
-    if run.folder.checkpoints.after_warmup.exists():
+    if state := _warmup_weights(run):
         earlier = Predictor(run.folder.path, options.device).classifier
-        state = Checkpoint.read(run.folder.checkpoints.after_warmup).state
         earlier.model.load_state_dict(as_deployed(state, ["cnn"] * earlier.model.members))
         classifiers = {BEFORE: earlier} | classifiers
 
@@ -85,6 +85,13 @@ def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
         )
     }
     return Inspection(splits.classes, source.labels, target.labels, shown, crops.cpu().numpy(), stages)
+
+
+def _warmup_weights(run: FinishedRun) -> Tensors:
+    if not run.folder.checkpoints.after_warmup.exists():
+        return {}
+    stored, (first, *later) = Checkpoint.read(run.folder.checkpoints.after_warmup), run.result["stages"]
+    return stored.stage_ends.get(first["name"], {}) if len(later) > 1 else stored.state
 
 
 def _load_splits(run: FinishedRun, options: InspectionOptions) -> Splits:

@@ -9,7 +9,7 @@ from sklearn.metrics import confusion_matrix, recall_score
 
 from fastecb.engine.reporting.drawing import BLUE, GREY, ORANGE, Picture, picture
 from fastecb.engine.reporting.inspection import AFTER, BEFORE, EMBEDDED_IMAGES, Inspection, sample_rows
-from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.text_formats import printable
 
 LONGEST_LABEL = 28
 # With more classes, their names would be too small to read.

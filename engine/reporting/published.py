@@ -92,7 +92,7 @@ def matching_benchmark(run: FinishedRun) -> Benchmark | None:
         or not (is_pretrained and is_papers_vit)
     ):
         return None
-    if data.shots == "all" or run.config.schedule.head_start_steps:
+    if data.shots == "all" or len(run.result["stages"]) > 2:
         return None
     for name, dataset in DATA_SETS.items():
         if all(domain in dataset.domains for domain in run.task):

@@ -20,8 +20,8 @@ from fastecb.engine.reporting.output_folder import PAGE, OutputFolder
 from fastecb.engine.reporting.runs import FinishedRun, collect_runs, describe
 from fastecb.engine.reporting.table_formats import to_csv, to_latex, to_markdown
 from fastecb.engine.reporting.tables import build_tables, task_label
-from fastecb.engine.reporting.text_formats import printable
 from fastecb.engine.runs.storage import read_tensors, stored_checksum
+from fastecb.engine.text_formats import printable
 
 MOST_CURVES = 48
 

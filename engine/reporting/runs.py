@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, shaping
-from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.sweep.names import WARMUP_NAME
+from fastecb.engine.runs.folder import WARMUP_NAME, RunFolder
+from fastecb.engine.runs.records import Result, StageResult
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -22,7 +22,7 @@ Settings = tuple[tuple[str, str], ...]
 class FinishedRun:
     folder: RunFolder
     config: Config
-    result: dict[str, Any]
+    result: Result
     # All that shapes the result but the task and the seed. Only runs that agree on it are averaged.
     settings: Settings
 
@@ -31,7 +31,7 @@ class FinishedRun:
         return self.config.data.source_name, self.config.data.target
 
     @property
-    def is_format_1(self) -> bool:
+    def has_whole_list_only(self) -> bool:
         """Its only test figure is over the whole list, with any image that chose or trained the model."""
         return self.result["tested_on"] == "whole_list"
 
@@ -40,26 +40,31 @@ class FinishedRun:
         """Whether its test accuracy is over fewer images than the whole list."""
         return self.result["data"]["test"] != self.result["data"]["whole_test"]
 
+    def scores(self, key: str) -> Any:
+        """At the end of the stage of that name, or else under that key of the result."""
+        ends = {stage["name"]: stage["scores"] for stage in self.result["stages"]}
+        return ends.get(key) or self.result.get(key)
+
     def accuracy(self, stage: str, *, whole_list: bool) -> float | None:
         """The CNN's on the test images, if it was measured. The oracle is only measured on the whole list."""
-        if stage not in self.result or (not whole_list and (self.is_format_1 or stage == "oracle")):
+        scores = self.scores(stage)
+        if not scores or (not whole_list and (self.has_whole_list_only or stage == "oracle")):
             return None
-        scores = self.result[stage]
         return (scores.get("whole_test", scores) if whole_list else scores)["cnn"]
 
     def class_mean(self, stage: str, *, whole_list: bool) -> float | None:
-        """The mean of each class's accuracy. Format 1 has none, and nor has the oracle."""
-        return self.result[stage].get("class_mean", {}).get("whole_test" if whole_list else "test")
+        """The mean of each class's accuracy. Not every run has one, and the oracle never."""
+        return self.scores(stage).get("class_mean", {}).get("whole_test" if whole_list else "test")
 
     @property
     def minutes(self) -> float:
         """With its warm-up, even one that it borrowed."""
         return self.result["timings"]["total_seconds"] / 60
 
-    @property
-    def warmup_settings(self) -> Settings:
+    def settings_of(self, stage: StageResult) -> Settings:
+        """Of a stage before adaptation, whose title stands for the method."""
         later = shaping(self.config).keys() - shaping(self.config, "warmup").keys()
-        return (("method.name", "warm-up"), *self.without(*later, "schedule.adapt_steps"))
+        return (("method.name", stage["title"]), *self.without(*later, "schedule.adapt_steps"))
 
     def without(self, *names: str) -> Settings:
         return tuple((name, value) for name, value in self.settings if name not in names)
@@ -145,7 +150,7 @@ def _is_shared_warmup(folder: RunFolder, config: Config) -> bool:
     return folder.path.name.partition(",")[0] == WARMUP_NAME and not config.schedule.adapt_steps
 
 
-def _data_state(config: Config, result: dict[str, Any]) -> object:
+def _data_state(config: Config, result: Result) -> object:
     """What must be the same in two seeds' runs. Shots that are drawn, not listed, differ by seed."""
     found = result["data"]
     if "digests" not in found:
@@ -153,9 +158,7 @@ def _data_state(config: Config, result: dict[str, Any]) -> object:
     return (found["fingerprint"], found["digests"]) if config.data.lists else found["digests"]["domains"]
 
 
-def _settings(
-    config: Config, result: dict[str, Any], versions: dict[tuple[object, ...], list[object]]
-) -> Settings:
+def _settings(config: Config, result: Result, versions: dict[tuple[object, ...], list[object]]) -> Settings:
     """`versions` gathers the states in which each task's data was found, as files can change between runs."""
     data, state = config.data, _data_state(config, result)
     task = data.root, data.lists, data.shots, data.active, data.sources, data.target

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from fastecb.engine.reporting.tables import CLASS_MEAN_COLUMN, MINUTES_COLUMN, Table
-from fastecb.engine.reporting.text_formats import as_csv, markdown_text
+from fastecb.engine.text_formats import as_csv, markdown_text
 
 # A character for private use, which `printable` has spelt out of any user's text.
 _MARK = "\ue000"

@@ -16,7 +16,7 @@ from fastecb.engine.reporting.published import (
     matching_benchmark,
 )
 from fastecb.engine.reporting.runs import FinishedRun, describe, grouped
-from fastecb.engine.reporting.text_formats import printable
+from fastecb.engine.text_formats import printable
 
 MEAN_COLUMN, CLASS_MEAN_COLUMN, MINUTES_COLUMN = "Mean", "Class mean", "Minutes"
 LEGEND = (
@@ -32,9 +32,9 @@ HELD_OUT = "The test images here leave out those that selected the weights."
 WHOLE_LIST = (
     "These figures are over the whole test list, as the field's are, with any validation images in it."
 )
-FORMAT_1 = (
-    "Runs stored in format 1 (tested_on=whole_list) scored every image on the test list, even one that "
-    "selected or trained the model. They are never averaged with later runs."
+WHOLE_LIST_ONLY = (
+    "Runs with tested_on=whole_list scored every image on the test list, even one that "
+    "selected or trained the model. They are never averaged with other runs."
 )
 _SUFFIXES = {"warmup": "", "selected": "", "oracle": " (oracle: best on test)", "published": ", published"}
 
@@ -112,7 +112,7 @@ def build_tables(runs: Sequence[FinishedRun]) -> list[Table]:
         place = f" ({', '.join(filter(None, (root, lists)))})" if is_ambiguous else ""
         setting = {0: "UDA", "all": "all labels"}.get(shots, f"{shots}-shot")
         title = printable(f"{name}{place}, {setting}")
-        notes = [FORMAT_1] if any(run.is_format_1 for run in members) else []
+        notes = [WHOLE_LIST_ONLY] if any(run.has_whole_list_only for run in members) else []
         if any(run.holds_out for run in members):
             if held := [run for run in members if run.accuracy("selected", whole_list=False) is not None]:
                 tables.append(_table(title, held, [HELD_OUT], None, whole_list=False))
@@ -127,31 +127,32 @@ def _table(
     tasks = {task_label(run): run.task for run in runs}
     rows, notes = [], [LEGEND, COLUMNS, *notes, *[ASKED] * any(run.config.data.active for run in runs)]
 
-    def add_row(label: str, kind: Kind, members: list[FinishedRun]) -> None:
-        figures = {r: a for r in members if (a := r.accuracy(kind, whole_list=whole_list)) is not None}
+    def add_row(label: str, kind: Kind, members: list[FinishedRun], key: str) -> None:
+        figures = {r: a for r in members if (a := r.accuracy(key, whole_list=whole_list)) is not None}
         if len(figures) < len(members):
             return
         cells = _cells(figures, len(tasks))
-        means = {r: a for r in members if (a := r.class_mean(kind, whole_list=whole_list)) is not None}
+        means = {r: a for r in members if (a := r.class_mean(key, whole_list=whole_list)) is not None}
         minutes = {run: run.minutes for run in members if kind == "selected"}
         for column, values in ((CLASS_MEAN_COLUMN, means), (MINUTES_COLUMN, minutes)):
             if len(values) == len(members) and (mean := _cells(values, len(tasks)).get(MEAN_COLUMN)):
                 cells[column] = mean
         rows.append(Row(printable(label), kind, cells))
 
-    by_warmup = grouped((run.warmup_settings, run) for run in runs)
-    for settings, members in by_warmup.items():
-        add_row(
-            describe(settings, by_warmup),
-            "warmup",
-            list({(r.task, r.config.seed): r for r in members}.values()),
-        )
+    by_stage = grouped(
+        ((run.settings_of(s), s["name"]), run) for run in runs for s in run.result["stages"][:-1]
+    )
+    for (settings, name), members in by_stage.items():
+        once_each = list({(run.task, run.config.seed): run for run in members}.values())
+        add_row(describe(settings, (other for other, _ in by_stage)), "warmup", once_each, name)
     by_settings = grouped((run.settings, run) for run in runs)
     for settings, members in by_settings.items():
         for kind in ("selected", "oracle"):
-            add_row(describe(settings, by_settings), kind, members)
+            add_row(describe(settings, by_settings), kind, members, kind)
     if harmed := sum(run.result["selected"]["step"] == 0 < run.result["last"]["step"] for run in runs):
-        notes.append(f"In {harmed} of {len(runs)} runs adaptation did harm, and the warm-up stayed selected.")
+        notes.append(
+            f"In {harmed} of {len(runs)} runs adaptation did harm, and an earlier stage stayed selected."
+        )
     if benchmark:
         names = {label: benchmark.task_name(task) for label, task in tasks.items()}
         for method, results in benchmark.results().items():

@@ -8,54 +8,17 @@ from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import PHASES, Phase
+from fastecb.engine.runs.records import Progress
 from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, within, write_tensors
 
 KEPT = 2
 SELECTED = "selected."
-SUPERVISED = "before-head-start."  # which is no identifier, so no module's name
 # All that the update rules keep between steps.
 MOMENTUM = "momentum."
-# A method's state, and its samplers' weights.
+# A method's state, and the samplers' weights.
 STATE, SAMPLING = "state.", "sampling."
-
-
-@dataclass
-class Progress:
-    """`step` steps of `phase` are done. The end of the warm-up is step 0 of "adapt"."""
-
-    fingerprint: str
-    backend: str = ""
-    digests: dict[str, str] = field(default_factory=dict)
-    # Those that shape the result. The run's config.yaml has them too, but may be edited.
-    settings: dict[str, Any] = field(default_factory=dict)
-    # Such a run goes on reading its data as it did then.
-    began_in_format_1: bool = False
-    phase: Phase = "warmup"
-    step: int = 0
-    # A stop came between a step and its validation.
-    validation_due: bool = False
-    warmup: dict[str, Any] = field(default_factory=dict)
-    # With a head start: the same scores from before it, and what its teacher chose.
-    supervised: dict[str, Any] = field(default_factory=dict)
-    head_start: dict[str, Any] = field(default_factory=dict)
-    # By stage of the warm-up, its score without labels.
-    target_scores: dict[str, float | None] = field(default_factory=dict)
-    # The step and score of the weights chosen so far; empty where the last step will be.
-    selected: dict[str, Any] = field(default_factory=dict)
-    # The branch that adaptation delivers, so that it can be found without the method's code.
-    deployed: str = "cnn"
-    oracle: dict[str, Any] = field(default_factory=dict)
-    step_ms: dict[str, list[float]] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "steps": 0.0, "data_wait": 0.0})
-    # By phase, how the fast step compared with the plain one.
-    step_check: dict[str, Any] = field(default_factory=dict)
-    # What training/tuning.py chose, and for which card and shapes.
-    tuning: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return PHASES.index(self.phase), self.step
+# A stage's name follows these. They are no identifiers, so no module's name.
+STAGE_STATE, STAGE_END = "state-of-", "end-of-"
 
 
 @dataclass
@@ -64,20 +27,21 @@ class Checkpoint:
     state: Tensors
     # Empty while the chosen weights are those in `state`.
     earlier_choice: Tensors = field(default_factory=dict)
-    # The CNN from before a head start, until adaptation has taken a step.
-    supervised: Tensors = field(default_factory=dict)
+    # By stage, its last weights where those are not in `state`, until adaptation has taken a step.
+    stage_ends: dict[str, Tensors] = field(default_factory=dict)
 
     @property
     def selected_weights(self) -> Tensors:
         return self.earlier_choice or {
-            k: v for k, v in self.state.items() if not k.startswith((MOMENTUM, STATE, SAMPLING))
+            k: v for k, v in self.state.items() if not k.startswith((MOMENTUM, STATE, STAGE_STATE, SAMPLING))
         }
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         tensors, progress = read_tensors(path)
-        state = {key: value for key, value in tensors.items() if not key.startswith((SELECTED, SUPERVISED))}
-        return cls(Progress(**progress), state, within(tensors, SELECTED), within(tensors, SUPERVISED))
+        state = {key: value for key, value in tensors.items() if not key.startswith((SELECTED, STAGE_END))}
+        ends = {name: own for name in progress["ended"] if (own := within(tensors, f"{STAGE_END}{name}."))}
+        return cls(Progress(**progress), state, within(tensors, SELECTED), ends)
 
 
 class Checkpoints:
@@ -124,7 +88,8 @@ class Checkpoints:
         tensors = checkpoint.state | {
             SELECTED + key: value for key, value in checkpoint.earlier_choice.items()
         }
-        tensors |= {SUPERVISED + key: value for key, value in checkpoint.supervised.items()}
+        for name, weights in checkpoint.stage_ends.items():
+            tensors |= {f"{STAGE_END}{name}.{key}": value for key, value in weights.items()}
         path = self._path(progress.phase, progress.step)
         self._pending = self._writer.submit(self._write, path, tensors, asdict(progress))
 

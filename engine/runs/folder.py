@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
@@ -14,7 +14,11 @@ from fastecb.engine.config.schema import PHASES, Config, differences, from_dict
 from fastecb.engine.config.yaml_text import as_yaml, read_yaml
 from fastecb.engine.runs.checkpoints import Checkpoints
 from fastecb.engine.runs.migrations import FORMAT, upgraded
+from fastecb.engine.runs.records import Position, Result
 from fastecb.engine.runs.storage import DamagedFile
+
+# In a sweep, what the folder of a shared warm-up is called.
+WARMUP_NAME = "warmup"
 
 
 class RunFolder:
@@ -98,23 +102,23 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_text(self.config_file, as_yaml({"format": FORMAT} | config.to_dict()))
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Result | None:
         """None until the run has finished the steps that its config asks for."""
         if not self.result_file.is_file():
             return None
         try:
             stored = json.loads(self.result_file.read_bytes())
-            result: dict[str, Any] = {"format": FORMAT} | upgraded("result", stored, self.result_file)
+            result = cast(Result, {"format": FORMAT} | upgraded("result", stored, self.result_file))
             return result if result["last"]["step"] == self.config().schedule.adapt_steps else None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedFile(
                 f"{self.result_file} is damaged. Delete it, and train again to remake it."
             ) from error
 
-    def write_result(self, result: dict[str, Any]) -> None:
-        write_text(self.result_file, json.dumps({"format": FORMAT} | result, indent=2) + "\n")
+    def write_result(self, result: Result) -> None:
+        write_text(self.result_file, json.dumps({"format": FORMAT, **result}, indent=2) + "\n")
 
-    def metrics(self, up_to: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+    def metrics(self, up_to: Position | None = None) -> list[dict[str, Any]]:
         """The rows, less a last one that a kill cut short, and less any past the position `up_to`."""
         *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.is_file() else [b""]
         try:

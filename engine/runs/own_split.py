@@ -12,14 +12,14 @@ from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.workers import Track, no_progress
 from fastecb.engine.config.schema import Config
-from fastecb.engine.runs.checkpoints import Progress
-from fastecb.engine.runs.earlier_listings import reader_for
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.migrations import FORMAT
+from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.split_record import FILE_NAME, SplitRecord
 from fastecb.engine.runs.storage import DamagedFile, read_description
 from fastecb.engine.runs.task import load_task
 
-# A result's `data`, or a checkpoint's progress: `fingerprint`, `digests`, `settings`, `began_in_format_1`.
+# A result's `data`, or a checkpoint's progress: `fingerprint`, `digests`, `settings`, `began_in_format`.
 Identity = dict[str, Any]
 
 
@@ -49,24 +49,28 @@ def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
 
 
-def fresh_progress(splits: Splits) -> Progress:
-    return Progress(
-        splits.fingerprint(), digests=digests_of(splits), began_in_format_1=splits.listing.validates_on_copies
-    )
-
-
 def stored_identity(folder: RunFolder) -> Identity | None:
     """None for a run that has saved nothing yet."""
     if folder.config_file.exists() and (result := folder.result()):
-        return {**result["data"], "settings": result.get("settings", {})}
+        return {
+            **result["data"],
+            "settings": result.get("settings", {}),
+            "backend": result["fast_paths"].get("backend"),
+        }
     for path in reversed(folder.checkpoints.paths()):
         with suppress(DamagedFile):
             return read_description(path)
     return None
 
 
-def began_in_format_1(folder: RunFolder) -> bool:
-    return bool((stored_identity(folder) or {}).get("began_in_format_1"))
+def began_in_format(folder: RunFolder) -> int:
+    """By whose rules its data is read."""
+    return int((stored_identity(folder) or {}).get("began_in_format", FORMAT))
+
+
+def recorded_backend(folder: RunFolder) -> str:
+    """So that its model is given the pixels that it was trained on."""
+    return (stored_identity(folder) or {}).get("backend") or ""
 
 
 def check_same_data(identity: Identity, splits: Splits, folder: RunFolder) -> None:
@@ -75,7 +79,7 @@ def check_same_data(identity: Identity, splits: Splits, folder: RunFolder) -> No
     changes = []
     if identity["fingerprint"] != splits.fingerprint():
         differing.add("images")
-    if not stored:  # Format 1 has only counts to go by, and those only once it has finished.
+    if not stored:  # With no digests, there are at most counts to go by.
         counts = {"classes": len(splits.classes), "listed_test": len(splits.listing.test)}
         for (name, count), part in zip(counts.items(), ("classes", "test"), strict=True):
             if identity.get(name, count) != count:
@@ -100,7 +104,7 @@ def check_same_data(identity: Identity, splits: Splits, folder: RunFolder) -> No
 def load_own_task(folder: RunFolder, config: Config, track: Track = no_progress) -> Splits:
     """The split of the run in `folder`, read from where `config` says that its data now lies."""
     identity = stored_identity(folder)
-    splits = load_task(config, track, reader_for(folder.path, 1 if began_in_format_1(folder) else 3))
+    splits = load_task(config, track, reader_for(folder.path, began_in_format(folder)))
     if identity:
         check_same_data(identity, splits, folder)
     return splits

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from fastecb.data_pipeline.atomic import replacing
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.runs.migrations import FORMAT, upgraded
+from fastecb.engine.runs.migrations import FORMAT, present_name, upgraded
 
 Tensors = dict[str, torch.Tensor]
 
@@ -46,7 +46,7 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         raise DamagedFile(f"{path} is damaged, or fastecb did not write it")
     if metadata.get("crc32") != _checksum(tensors, metadata["fastecb"]):
         raise DamagedFile(f"{path} is damaged: its checksum does not match")
-    return tensors, _described(metadata, path)
+    return {present_name(name): value for name, value in tensors.items()}, _described(metadata, path)
 
 
 def read_description(path: Path) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _metadata(path: Path) -> dict[str, str]:
 
 def _described(metadata: dict[str, str], path: Path) -> dict[str, Any]:
     description = json.loads(metadata["fastecb"])
-    return upgraded("model" if "preprocessing" in description else "checkpoint", description, path)
+    return upgraded("checkpoint" if "fingerprint" in description else "tensors", description, path)
 
 
 def within(state: Tensors, prefix: str) -> Tensors:

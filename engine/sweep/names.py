@@ -1,21 +1,13 @@
 """The folder of each of a sweep's runs. It depends on that run alone, so a grid can gain values."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import pydantic
+from fastecb.engine.config.schema import Config, walk
 
-from fastecb.engine.config.schema import Config, MethodConfig, walk
-
-WARMUP_NAME = "warmup"
 LONGEST_NAME = 200
-
-# In format 1 every method had these keys.
-_COMMON_KEYS = pydantic.TypeAdapter(MethodConfig)
 
 
 def is_foreign(axis: str, config: Config) -> bool:
@@ -25,31 +17,14 @@ def is_foreign(axis: str, config: Config) -> bool:
 
 
 def folder_name(config: Config, axes: Iterable[str], *prefix: str) -> str:
-    return _name(config, [axis for axis in axes if not is_foreign(axis, config)], {}, prefix)
-
-
-def format_1_names(config: Config, axes: Mapping[str, Sequence[Any]]) -> Iterator[str]:
-    """Format 1 trained a run once for each value of another method's keys, and named those too."""
-    foreign = {
-        axis: _format_1_values(axis, values) for axis, values in axes.items() if is_foreign(axis, config)
-    }
-    for values in itertools.product(*foreign.values()):
-        yield _name(config, axes, dict(zip(foreign, values, strict=True)), ())
-
-
-def _format_1_values(axis: str, values: Iterable[Any]) -> list[Any]:
-    leaf, converted = axis.removeprefix("method."), []
-    for value in values:
-        with suppress(AttributeError, pydantic.ValidationError):  # format 1 had no such key or value
-            converted.append(getattr(_COMMON_KEYS.validate_python({leaf: value}), leaf))
-    return converted
+    return name_with(config, [axis for axis in axes if not is_foreign(axis, config)], {}, prefix)
 
 
 def task_name(config: Config) -> str:
     return _shortened(f"{_joined(config.data.sources)}-to-{_quoted(config.data.target)}")
 
 
-def _name(config: Config, axes: Iterable[str], more: Mapping[str, Any], prefix: Sequence[str]) -> str:
+def name_with(config: Config, axes: Iterable[str], more: Mapping[str, Any], prefix: Sequence[str]) -> str:
     values = {name: value for name, _, value in walk(config)} | dict(more)
     parts = list(prefix)
     for axis in axes:

@@ -1,28 +1,26 @@
 """From a grid to its runs: a folder for each, and one warm-up for those that can share it."""
 
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.loading import SETTINGS
 from fastecb.engine.config.schema import Config, inheriting, shaping, with_values
-from fastecb.engine.config.yaml_text import read_yaml
 from fastecb.engine.methods import METHODS
-from fastecb.engine.methods.registry import choose, needs_vit
+from fastecb.engine.methods.registry import choose
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
-from fastecb.engine.runs.earlier_listings import reader_for
-from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.runs.own_split import began_in_format_1, stored_identity
+from fastecb.engine.runs.folder import WARMUP_NAME, RunFolder
+from fastecb.engine.runs.migrations.listings import reader_for
+from fastecb.engine.runs.own_split import began_in_format, stored_identity
 from fastecb.engine.runs.storage import DamagedFile
 from fastecb.engine.runs.task import load_task, with_absolute_paths
-from fastecb.engine.sweep.grid import MOST_RUNS, TASK_KEYS, Grid
-from fastecb.engine.sweep.names import WARMUP_NAME, folder_name, format_1_names, is_foreign, task_name
+from fastecb.engine.stages import needs_vit
+from fastecb.engine.sweep.grid import TASK_KEYS, Grid
+from fastecb.engine.sweep.migrations import as_begun, present_name
+from fastecb.engine.sweep.names import folder_name, is_foreign
 from fastecb.engine.training.start import finished_result
 
 LOG_NAME = "log.txt"
@@ -71,13 +69,13 @@ class Sweep:
 
 def _finished(jobs: list[Job], observer: Observer) -> set[Job]:
     """Each split is read once, however many jobs share it."""
-    by_split: dict[tuple[str, int, bool], list[Job]] = defaultdict(list)
+    by_split: dict[tuple[str, int, int], list[Job]] = defaultdict(list)
     for job in jobs:
         if stored_identity(job.folder):
-            by_split[repr(job.config.data), job.config.seed, began_in_format_1(job.folder)].append(job)
+            by_split[repr(job.config.data), job.config.seed, began_in_format(job.folder)].append(job)
     finished: set[Job] = set()
-    for (_, _, as_format_1), sharers in observer.track(by_split.items(), "Checking runs", len(by_split)):
-        splits = load_task(sharers[0].config, observer.track, reader_for(Path(), 1 if as_format_1 else 3))
+    for (_, _, began), sharers in observer.track(by_split.items(), "Checking runs", len(by_split)):
+        splits = load_task(sharers[0].config, observer.track, reader_for(sharers[0].folder.path, began))
         finished |= {job for job in sharers if finished_result(job.folder, job.config, splits)}
     return finished
 
@@ -89,8 +87,8 @@ def plan_sweep(grid: Grid) -> Sweep:
     keys: dict[str, list[str]] = {}
     for config, own_keys in grid.configs():
         name = folder_name(config, own_keys)
-        if own_keys == list(axes):  # format 1 had no variants
-            name = _present_name(Path(config.output).expanduser(), name, config, axes)
+        if own_keys == list(axes):  # it is no variant
+            name = present_name(Path(config.output).expanduser(), name, config, axes)
         keys[name] = own_keys
         if points.setdefault(name, config) != config:
             raise InputError(f"Two different runs of the sweep would both be named {name}. Rename a domain.")
@@ -99,7 +97,7 @@ def plan_sweep(grid: Grid) -> Sweep:
     if not config.output:
         raise InputError("output is empty: name the sweep's folder")
     output = Path(config.output).expanduser().absolute()
-    points = {name: _as_begun(config, RunFolder(output / name)) for name, config in points.items()}
+    points = {name: as_begun(config, RunFolder(output / name)) for name, config in points.items()}
 
     sharing: dict[str, list[str]] = defaultdict(list)
     for name, config in points.items():
@@ -115,7 +113,7 @@ def plan_sweep(grid: Grid) -> Sweep:
             name += ",without-vit"
         folder = RunFolder(output / name)
         if len(members) > 1 or folder.checkpoints.paths():
-            common = _as_begun(functools.reduce(inheriting, configs), folder)
+            common = as_begun(functools.reduce(inheriting, configs), folder)
             warmups |= dict.fromkeys(members, _job(output, name, _warmup_only(common, folder, is_spared)))
 
     runs = [_job(output, name, config, warmups.get(name)) for name, config in points.items()]
@@ -127,29 +125,6 @@ def plan_sweep(grid: Grid) -> Sweep:
     return sweep
 
 
-def _present_name(output: Path, name: str, config: Config, axes: Mapping[str, list[Any]]) -> str:
-    """`name`, unless format 1 left this run under others: then that of the copy that got furthest."""
-    if not (output / task_name(config)).is_dir():
-        return name
-    names = dict.fromkeys([name, *itertools.islice(format_1_names(config, axes), MOST_RUNS)])
-    present = [other for other in names if RunFolder(output / other).config_file.is_file()]
-    return max(present, key=lambda other: _progress(RunFolder(output / other)), default=name)
-
-
-def _progress(folder: RunFolder) -> tuple[bool, list[tuple[bool, str]]]:
-    newest = folder.checkpoints.paths()[-1:]
-    return folder.result_file.exists(), [(path.name.startswith("adapt"), path.name) for path in newest]
-
-
-def _as_begun(config: Config, folder: RunFolder) -> Config:
-    """A run that format 1 only planned must still train as its finished neighbours did."""
-    if not folder.config_file.is_file():
-        return config
-    stored = folder.config()
-    is_format_1 = read_yaml(folder.config_file, stored=True)["format"] == 1
-    return inheriting(config, stored) if is_format_1 or folder.has_work() else config
-
-
 def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> Job:
     schedule = replace(config.schedule, warmup_from=warmup.config.output) if warmup else config.schedule
     return Job(
@@ -159,8 +134,13 @@ def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> 
 
 def _warmup_only(config: Config, folder: RunFolder, spares_vit: bool) -> Config:
     """Adaptation's settings mean nothing to it, so it keeps those that it was begun with."""
-    # Neither needs a ViT, shots or a file of the user's, and the second leaves out a ViT that is named.
-    model = Config(method=choose("mcc" if spares_vit else "source_only", {}))
+    # It takes no step of its method, so any serves that is built in and asks nothing of the data.
+    undemanding = {
+        name: kind for name, kind in METHODS.items() if not (kind.needs_shots or kind.asks_for_labels)
+    }
+    model = Config(
+        method=choose(next(n for n, kind in undemanding.items() if kind.uses_vit != spares_vit), {})
+    )
     model = with_values(model, {"schedule.eval_every": config.schedule.eval_every})
     if folder.config_file.is_file() and (stored := folder.config()).method.name in METHODS:
         model = stored

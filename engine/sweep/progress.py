@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.monitoring.console import PHASE_NAMES
+from fastecb.engine.monitoring.wording import in_words
 from fastecb.engine.sweep.plan import Job
-from fastecb.engine.training.dry_run import in_words
+
+PHASE_NAMES = {"warmup": "warm-up", "adapt": "adaptation"}
 
 
 def so_far(job: Job) -> str:
@@ -17,7 +18,7 @@ def so_far(job: Job) -> str:
     phase, step = rows[-1]["phase"], rows[-1]["step"]
     latest = {name: value for row in rows if row["phase"] == phase for name, value in row.items()}
     steps = job.config.steps(phase)
-    parts = [f"{PHASE_NAMES[phase].lower()} step {step} of {steps}"]
+    parts = [f"{PHASE_NAMES[phase]} step {step} of {steps}"]
     if "validation/cnn" in latest:
         parts.append(f"validation {latest['validation/cnn']:.1f}%")
     if "time/step_ms" in latest and step < steps:

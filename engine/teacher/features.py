@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -18,16 +17,13 @@ from fastecb.engine.runs.storage import Tensors, read_tensors, write_tensors
 
 
 class FeatureCache:
-    """Of one teacher: its `weights`, and in `reading` all else on which its features depend.
+    """Of one teacher: `reading` holds all on which its features depend.
 
     It only saves time, so a file that is damaged or cannot be written is passed over.
     """
 
-    def __init__(self, cache: Path, weights: Tensors, reading: dict[str, Any]) -> None:
+    def __init__(self, cache: Path, reading: dict[str, Any]) -> None:
         identity = hashlib.sha256(json.dumps(reading, sort_keys=True).encode())
-        for name in sorted(weights):
-            identity.update(name.encode())
-            identity.update(weights[name].contiguous().reshape(-1).view(torch.uint8).numpy().data)
         self.folder = cache / "features" / identity.hexdigest()[:24]
 
     def recall(self, digests: np.ndarray, width: int, dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
@@ -37,8 +33,7 @@ class FeatureCache:
             stored = part["digests"].numpy()
             wanted = np.isin(stored, digests[~found])
             rows = digests.searchsorted(stored[wanted])
-            own = part["features"][torch.from_numpy(wanted)]
-            features[torch.from_numpy(rows)] = F.pad(own, (0, width - own.shape[1]))
+            features[torch.from_numpy(rows)] = part["features"][torch.from_numpy(wanted)]
             found[rows] = True
         return features, found
 
@@ -51,10 +46,7 @@ class FeatureCache:
                     yield read_tensors(path)[0]
 
     def remember(self, digests: np.ndarray, features: Tensor) -> None:
-        # Less the zeros that widen it to its CNN's features, as the next run may have another CNN.
-        width = max(features.any(0).nonzero().flatten().tolist(), default=0) + 1
         path = self.folder / f"{hashlib.sha256(digests.tobytes()).hexdigest()[:24]}.safetensors"
         with suppress(OSError, InputError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            part = {"digests": torch.from_numpy(digests), "features": features[:, :width].contiguous()}
-            write_tensors(path, part, {})
+            write_tensors(path, {"digests": torch.from_numpy(digests), "features": features}, {})

@@ -1,164 +1,130 @@
 """What a run that has taken its steps puts in `result.json`."""
 
 import statistics
+import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, cast
 
-import numpy as np
-
-from fastecb.data_pipeline.datasets.splits import ImageSet
-from fastecb.engine.config.schema import PHASES
-from fastecb.engine.evaluation.scoring import Scores, judge, scored_branches
+from fastecb.engine.evaluation.scoring import Evaluator
+from fastecb.engine.evaluation.selector import Selector
 from fastecb.engine.evaluation.verdict import verdict
 from fastecb.engine.execution.active_learning import asked_rows
 from fastecb.engine.execution.declarations import is_of_base_module
-from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.checkpoints import Checkpoint, Checkpoints
 from fastecb.engine.runs.environment import hardware, versions
 from fastecb.engine.runs.own_split import domains_digest
+from fastecb.engine.runs.records import Accuracies, Oracle, Progress, Result, Snapshot, StageResult
 from fastecb.engine.runs.storage import DamagedFile, Tensors
 
-if TYPE_CHECKING:
-    from fastecb.engine.training.loop import Loop
-
-BRANCHES = ("cnn", "vit")
+UNKNOWN: Accuracies = {"cnn": None, "vit": None}
 
 
-class _Marked(NamedTuple):
-    """Some images' labels, and by branch whether it got each right."""
-
-    labels: np.ndarray
-    right: dict[str, np.ndarray]
-
-    @classmethod
-    def of(cls, loop: "Loop", images: ImageSet) -> "_Marked":
-        branches = scored_branches(loop.learner, loop.deployed, loop.progress.phase)
-        if not len(images) or images.labels is None:
-            return cls(np.empty(0, np.int64), dict.fromkeys(branches, np.empty(0, bool)))
-        with loop.learner.evaluating():
-            found = judge(branches, loop.backend, images, loop.world)
-        return cls(images.labels, {name: rows[:, 0].numpy() for name, rows in found.items()})
-
-    def joined(self, other: "_Marked") -> "_Marked":
-        right = {name: np.concatenate([own, other.right[name]]) for name, own in self.right.items()}
-        return _Marked(np.concatenate([self.labels, other.labels]), right)
-
-    def accuracies(self) -> Scores:
-        found = {name: 100 * int(own.sum()) / len(own) for name, own in self.right.items() if len(own)}
-        return {name: found.get(name) for name in BRANCHES}
-
-    def class_mean(self) -> float | None:
-        """The CNN's accuracy on each class that has images, averaged."""
-        each = [self.right["cnn"][self.labels == label].mean() for label in np.unique(self.labels)]
-        return 100 * statistics.fmean(each) if each else None
-
-
-def snapshot(loop: "Loop") -> dict[str, Any]:
-    """Test accuracy, which is only ever reported, and validation accuracy."""
-    splits = loop.splits
-    test, validation = _Marked.of(loop, splits.test), _Marked.of(loop, splits.validation)
-    rest = splits.whole_test.without(splits.test)
-    # In the field's lists the rest is the validation set, which need not be scored again.
-    whole = test.joined(validation if rest.holds_same(splits.validation) else _Marked.of(loop, rest))
-    return {
-        "step": loop.progress.step,
-        **test.accuracies(),
-        "whole_test": whole.accuracies(),
-        "validation": validation.accuracies(),
-        "class_mean": {"test": test.class_mean(), "whole_test": whole.class_mean()},
-    }
-
-
-def _rescore_warmup(loop: "Loop") -> None:
-    """On today's test images: format 1 scored the whole list, and a method may since have asked for some."""
-    progress, learner = loop.progress, loop.learner
-
-    def stored() -> tuple[Tensors, Tensors]:
-        with suppress(DamagedFile, FileNotFoundError):
-            found = Checkpoint.read(loop.checkpoints.after_warmup)
-            return {
-                key: value for key, value in found.state.items() if is_of_base_module(key)
-            }, found.supervised
-        return {}, {}
-
-    weights = dict(zip(("warmup", "supervised"), loop.world.from_first(stored), strict=True))
-    if progress.selected.get("step") == 0:
-        weights["supervised" if progress.selected.get("supervised") else "warmup"] = loop.choice.weights
-    present = learner.state(momentum=False)
-    for stage, earlier in weights.items():
-        if not (scores := getattr(progress, stage)):
-            continue
-        if earlier or not progress.step:
-            learner.load(earlier)
-            scores = snapshot(loop) | {"step": 0}
-            learner.load(present)
-        else:
-            whole = dict.fromkeys(BRANCHES) if loop.asked else {name: scores[name] for name in BRANCHES}
-            if len(loop.splits.test) != len(loop.splits.listing.test):
-                scores = scores | dict.fromkeys(BRANCHES)
-            scores = {key: value for key, value in scores.items() if key != "class_mean"} | {
-                "whole_test": whole
-            }
-        setattr(progress, stage, scores)
-
-
-def conclude(loop: "Loop") -> dict[str, Any]:
-    """The result. Leaves the learner holding the selected weights."""
-    progress, learner, world = loop.progress, loop.learner, loop.world
-    if "whole_test" not in progress.warmup or loop.asked:
-        _rescore_warmup(loop)
-    last = snapshot(loop) if progress.step else progress.warmup
-    selected, step = last, progress.selected.get("step", progress.step)
-    if progress.selected.get("supervised"):
-        learner.load(loop.choice.weights)
-        selected = progress.supervised
-    elif step != progress.step:
-        learner.load(loop.choice.weights)
-        selected = snapshot(loop) | {"step": step} if step else progress.warmup
-    judged = verdict(loop)
-    loop.count_time()
-    result = {"warmup": progress.warmup, "last": last, "selected": selected, "tested_on": "held_out"}
-    result |= {name: kept for name in ("supervised", "head_start") if (kept := getattr(progress, name))}
-    if progress.oracle:
-        at_start = {"step": 0, **progress.warmup["whole_test"]}
-        result["oracle"] = max(progress.oracle, at_start, key=lambda scores: scores["cnn"])
-    seconds = progress.seconds
-    timings = {
-        f"{p}_step_ms": statistics.median(progress.step_ms[p]) if p in progress.step_ms else None
-        for p in PHASES
-    }
-    return (
-        result
-        | loop.record()
+def conclude(
+    progress: Progress,
+    evaluator: Evaluator,
+    selector: Selector,
+    checkpoints: Checkpoints,
+    captured: dict[str, bool],
+) -> Result:
+    """Leaves the learner holding the selected weights. `captured` tells which stages ran as a CUDA graph."""
+    began, learner = time.perf_counter(), evaluator.learner
+    *_, before, final = stages = list(learner.stages.values())
+    figures = cast(dict[str, Snapshot], dict(progress.ended))
+    if progress.figures_are_stale or evaluator.asked:
+        figures |= _rescored(figures, progress, evaluator, selector, checkpoints)
+    start = figures[before.recorded_as]
+    figures[final.recorded_as] = last = evaluator.snapshot(final, progress.step) if progress.step else start
+    selected = figures[selector.stage]
+    if not selector.is_present:
+        learner.load(selector.weights)
+        if progress.selected_step:
+            selected = evaluator.snapshot(final, progress.selected_step)
+    judged, seconds = verdict(evaluator, selector, progress.target_scores), progress.seconds
+    step_ms = {stage.name: progress.step_ms.get(stage.name) for stage in stages}
+    result: Result = {
+        "stages": [
+            StageResult(
+                name=s.recorded_as,
+                title=s.title,
+                steps=s.steps,
+                scores=figures[s.recorded_as],
+                details=s.details,
+            )
+            for s in stages
+        ],
+        "warmup": figures[stages[0].recorded_as],
+        "last": last,
+        "selected": selected,
+        "tested_on": "held_out",
+        "selection": selector.criterion if progress.selected else "last step",
+        "selected_stage": selector.stage,
+        "deployed": learner.method.deployed,
+        "fast_paths": learner.fast_paths() | {"cuda_graph": captured, "backend": progress.backend},
+        "step_check": progress.step_check,
+        "tuning": progress.tuning,
+        "verdict": judged,
+        "settings": progress.settings,
+        "data": _data(progress, evaluator),
+        "timings": {f"{name}_step_ms": statistics.median(ms) if ms else None for name, ms in step_ms.items()}
         | {
-            "verdict": judged,
-            "settings": progress.settings,
-            "data": _data(loop),
-            "timings": timings
-            | {
-                "data_wait_share": seconds["data_wait"] / ((seconds["data_wait"] + seconds["steps"]) or 1),
-                "total_seconds": seconds["total"],
-            },
-            "hardware": hardware(world.device) | {"ranks": world.size},
-            "versions": versions(),
-            "warnings": progress.warnings,
-        }
-    )
+            "data_wait_share": seconds["data_wait"] / ((seconds["data_wait"] + seconds["steps"]) or 1),
+            "total_seconds": seconds["total"] + time.perf_counter() - began,
+        },
+        "hardware": hardware(learner.world.device) | {"ranks": learner.world.size},
+        "versions": versions(),
+        "warnings": progress.warnings,
+    }
+    if progress.oracle:
+        at_start: Oracle = {"step": 0, **start["whole_test"]}
+        result["oracle"] = max(progress.oracle, at_start, key=lambda scores: scores["cnn"] or 0)
+    return cast(Result, {**result, **{s.recorded_as: s.details for s in stages[1:] if s.details}})
 
 
-def _data(loop: "Loop") -> dict[str, Any]:
-    progress, splits = loop.progress, loop.splits
+def _rescored(
+    figures: dict[str, Snapshot],
+    progress: Progress,
+    evaluator: Evaluator,
+    selector: Selector,
+    checkpoints: Checkpoints,
+) -> dict[str, Snapshot]:
+    """The earlier stages, on the images that the test set now has, as far as their weights are at hand."""
+    learner, splits = evaluator.learner, evaluator.splits
+    *earlier, _ = learner.stages.values()
+
+    def stored() -> dict[str, Tensors]:
+        with suppress(DamagedFile, FileNotFoundError):
+            found = Checkpoint.read(checkpoints.after_warmup)
+            base = {key: value for key, value in found.state.items() if is_of_base_module(key)}
+            return found.stage_ends | {earlier[-1].recorded_as: base}
+        return {}
+
+    present, rescored = learner.state(momentum=False), {}
+    weights = learner.world.from_first(stored) | ({} if progress.step else {earlier[-1].recorded_as: present})
+    if selector.weights:
+        weights[selector.stage] = selector.weights
+    for stage in earlier:
+        old = figures[name := stage.recorded_as]
+        if name in weights:
+            learner.load(weights[name])
+            rescored[name] = evaluator.snapshot(stage)
+            learner.load(present)
+            continue
+        whole = UNKNOWN if evaluator.asked else old["whole_test"]
+        test = whole if len(splits.test) == len(splits.listing.test) else UNKNOWN
+        rescored[name] = {"step": 0, **test, "whole_test": whole, "validation": old["validation"]}
+    return rescored
+
+
+def _data(progress: Progress, evaluator: Evaluator) -> dict[str, Any]:
+    splits = evaluator.splits
+    asked = [splits.listing.unlabeled[row].name for row in asked_rows(evaluator.learner)]
     sets = ("source", "labeled_target", "unlabeled", "validation", "test", "whole_test")
     return {
         "fingerprint": progress.fingerprint,
         "digests": progress.digests | {"domains": domains_digest(splits)},
-        "began_in_format_1": progress.began_in_format_1,
+        "began_in_format": progress.began_in_format,
         "classes": len(splits.classes),
         **{name: len(getattr(splits, name)) for name in sets},
         "listed_test": len(splits.listing.test),
         "left_out": list(splits.notes),
-    } | ({"asked": _asked_names(loop)} if loop.asked else {})
-
-
-def _asked_names(loop: "Loop") -> list[str]:
-    rows = asked_rows(loop.learner).tolist()
-    return [loop.backend.splits.listing.unlabeled[row].name for row in rows]
+    } | ({"asked": asked} if asked else {})

@@ -1,4 +1,4 @@
-"""The two phases of a run: steps, validation, selection and checkpoints."""
+"""A run's stages, one after another: steps, validation, selection and checkpoints."""
 
 import signal
 import time
@@ -6,28 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastecb.data_pipeline.backends import Backend, Feed
-from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.data_pipeline.backends import Feed
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.plan import Planner
-from fastecb.engine.config.schema import Phase
 from fastecb.engine.distributed.world import RankLost
-from fastecb.engine.evaluation.scoring import Scores, score, scored_branches
-from fastecb.engine.evaluation.selector import Choice
-from fastecb.engine.execution.active_learning import asked_rows
-from fastecb.engine.execution.feeding import learners_planner
-from fastecb.engine.execution.learner import Learner
-from fastecb.engine.execution.periodic_hook import is_hook_due, run_hook
+from fastecb.engine.evaluation.scoring import Evaluator
+from fastecb.engine.evaluation.selector import Selector
+from fastecb.engine.execution.feeding import stage_planner
+from fastecb.engine.execution.periodic_hook import run_hook
 from fastecb.engine.execution.step_check import checked_stepper
 from fastecb.engine.execution.stepper import release_memory
 from fastecb.engine.monitoring.journal import Journal
-from fastecb.engine.monitoring.metrics import Window
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import STATE, Checkpoint, Checkpoints
+from fastecb.engine.runs.checkpoints import STAGE_STATE, STATE, Checkpoint, Checkpoints
 from fastecb.engine.runs.storage import Tensors
-from fastecb.engine.training.conclusion import snapshot
-from fastecb.engine.training.head_start import HeadStart
+from fastecb.engine.stages.base import Stage
 from fastecb.engine.training.interrupts import Interrupted, deferred_signals
+from fastecb.engine.training.metrics import Window
 
 
 class Diverged(InputError):
@@ -39,87 +33,53 @@ class Loop:
 
     def __init__(
         self,
-        learner: Learner,
-        backend: Backend,
+        evaluator: Evaluator,
         start: Checkpoint,
         checkpoints: Checkpoints,
         journal: Journal | None,
         observer: Observer,
         warn: Callable[[str], None],
-        head_start: HeadStart | None = None,
     ) -> None:
-        self.learner, self.backend = learner, backend
-        self.config, self.world = learner.config, learner.world
+        self.evaluator, self.learner, self.backend = evaluator, evaluator.learner, evaluator.backend
+        self.config, self.world = self.learner.config, self.learner.world
         self.progress, self.checkpoints = start.progress, checkpoints
-        self.choice = Choice(learner, backend, start, lambda: self._finite_state(momentum=False))
-        self._head_start = head_start
+        self.selector = Selector(evaluator, start, lambda: self._finite_state(momentum=False))
         self.captured: dict[str, bool] = {}
+        self._stages = list(self.learner.stages.values())
         self._journal, self._observer, self._warn = journal, observer, warn
         self._clock = time.perf_counter()
         self._window = Window(self.world)
         self._names: list[str] = []
         self._failure: Exception | None = None
         self._saved_at = self.progress.position
+        self._announced_phase = ""
+
+    @property
+    def _stage(self) -> Stage:
+        return self._stages[len(self.progress.ended)]
 
     def run(self) -> None:
-        progress = self.progress
+        """The last stage never ends for good, as it may be given more steps."""
+        progress, last = self.progress, self._stages[-1]
         with deferred_signals() as self._signals:
             try:
                 if progress.validation_due:
                     self._log(validating=True)
                     self._stop_if_needed()
                     self._save()
-                if progress.phase == "warmup":
-                    self._run_phase("warmup")
-                    self._finish_warmup()
-                elif progress.step == 0:  # the warm-up may be another method's
-                    self.learner.begin_adaptation()
-                    self._begin_selection()
-                self._run_phase("adapt")
+                while self._stage is not last:
+                    self._run_stage()
+                    self._end_stage()
+                if progress.phase != last.phase or not progress.step:
+                    self._begin_last_stage()
+                self._run_stage()
                 self.world.from_first(self.checkpoints.wait)
             except Diverged:
                 self.world.from_first(self.checkpoints.wait)
                 raise
+        self._count_time()
 
-    @property
-    def asked(self) -> list[int]:
-        return self.backend.splits.digests(self.backend.splits.unlabeled)[asked_rows(self.learner)].tolist()
-
-    @property
-    def splits(self) -> Splits:
-        return self.backend.splits.without_asked(self.asked)
-
-    @property
-    def deployed(self) -> str:
-        return self.learner.method.deployed if self.progress.phase == "adapt" else "cnn"
-
-    def scores(self, images: ImageSet, *, teaching: bool = False) -> Scores:
-        learner = self.learner
-        thresholds = learner.method.teachers() if teaching else None
-        with learner.evaluating():
-            found = score(
-                scored_branches(learner, self.deployed, self.progress.phase),
-                self.backend,
-                images,
-                self.world,
-                thresholds,
-            )
-        return {"cnn": None, "vit": None} | found
-
-    def record(self) -> dict[str, Any]:
-        """How this run trained, for `result.json`."""
-        progress = self.progress
-        return {
-            "selection": self.choice.criterion if progress.selected else "last step",
-            "selected_stage": self.choice.stage,
-            "deployed": self.deployed,
-            "fast_paths": self.learner.fast_paths()
-            | {"cuda_graph": self.captured, "backend": progress.backend},
-            "step_check": progress.step_check,
-            "tuning": progress.tuning,
-        }
-
-    def count_time(self) -> None:
+    def _count_time(self) -> None:
         now = time.perf_counter()
         self.progress.seconds["total"] += now - self._clock
         self._clock = now
@@ -134,33 +94,37 @@ class Loop:
         except Exception as error:
             self._failure = self._failure or error
 
-    def _run_phase(self, phase: Phase) -> None:
-        learner, schedule, progress = self.learner, self.config.schedule, self.progress
-        start, stop = progress.step, self.config.steps(phase)
-        if start >= stop:
+    def _run_stage(self) -> None:
+        """Steps are numbered within the phase, but the stage is given its own numbers."""
+        learner, schedule, progress, stage = self.learner, self.config.schedule, self.progress, self._stage
+        if not stage.steps_left(progress):
             return
-        with self.backend.feed(self._planner(), start, stop, learner.views(phase)) as feed:
+        start, stop = progress.step, stage.first + stage.steps
+        planner = stage_planner(learner, stage, self.backend.splits)
+        with self.backend.feed(planner, start, stop, stage.drawing.views) as feed:
             self._load(feed, stop)
-            stepper, progress.step_check[phase] = checked_stepper(
-                learner, phase, start, feed.batch, feed.render, self._warn
+            stepper, progress.step_check[stage.name] = checked_stepper(
+                learner, stage.name, start - stage.first, feed.batch, feed.render, self._warn
             )
-            self.captured[phase] = stepper.captured
-            self._observer.phase_started(phase, start, stop)
+            self.captured[stage.name] = stepper.captured
+            if self._announced_phase != stage.phase:
+                self._announced_phase = stage.phase
+                self._observer.phase_started(stage.phase, start, self.config.steps(stage.phase))
+            self._observer.stage_started(stage.title)
             self._window.wait_for(lambda: None)  # the check is no part of the first step's time
+            is_last = stage is self._stages[-1]
             for step in range(start, stop):
-                self._window.add(stepper(step))
+                self._window.add(stepper(step - stage.first))
                 progress.step = done = step + 1
                 self._names = stepper.names
-                if phase == "adapt":
-                    self.choice.supervised = {}
-                elif self._head_start and done == schedule.warmup_steps:
-                    self.choice.keep_supervised()
-                    feed.restart(self._planner(), done, stop)
+                if is_last:
+                    self.selector.stage_ends = {}
                 with self._holding_errors():
                     self._observer.stepped(done)
                 validating = done % schedule.eval_every == 0 or done == stop
-                # The end of the warm-up is saved as the start of the adaptation.
-                saving = phase == "adapt" if done == stop else done % schedule.checkpoint_every == 0
+                # The end of the earlier phase is saved as the start of the last.
+                ends_phase = done == self.config.steps(stage.phase)
+                saving = is_last if ends_phase else done % schedule.checkpoint_every == 0
                 if validating or saving or done % schedule.log_every == 0:
                     self._log(validating=validating)
                 if saving:
@@ -171,27 +135,40 @@ class Loop:
         del stepper
         release_memory()
 
-    def _planner(self) -> Planner:
-        if self._head_start and self.progress.phase == "warmup":
-            return self._head_start.planner(self.progress.step)
-        adapting = self.progress.phase == "adapt"
-        return learners_planner(self.learner, self.backend.splits, stream=int(adapting), unlabeled=adapting)
+    def _end_stage(self) -> None:
+        stage = self._stage
+        self._finite_state(momentum=False)
+        with self._holding_errors():
+            figures = self.evaluator.snapshot(stage)
+        self._stop_if_failed()
+        self.selector.keep(stage)
+        self.progress.ended[stage.recorded_as], self.learner.sampling = figures, {}
+        stage.tear_down()
+
+    def _begin_last_stage(self) -> None:
+        """Also for a run that resumes here, since all before may be another method's."""
+        progress, phase = self.progress, self._stage.phase
+        is_new = progress.phase != phase
+        self.learner.begin_adaptation()
+        progress.phase, progress.step, progress.deployed = phase, 0, self.learner.method.deployed
+        with self._holding_errors():
+            self.selector.begin()
+        self._stop_if_failed()
+        if is_new:
+            self._save()
 
     def _load(self, feed: Feed, stop: int) -> None:
         """Make the next step ready, or stop before it."""
-        step = self.progress.step
-        if self.progress.phase == "adapt" and is_hook_due(self.learner, step):
+        stage, step, before = self._stage, self.progress.step, None
+        if stage.hook_is_due(step - stage.first):
             self._stop_if_needed()
             before = self.learner.state()
-            with self._holding_errors():
-                run_hook(self.learner, self.backend, step)
-                feed.restart(self._planner(), step, stop)
-                self._window.wait_for(feed.load)
-            self._stop_if_needed(undo=before)  # a resumed run takes this pause itself
-            return
         with self._holding_errors():
+            if before:
+                run_hook(self.learner, stage, self.backend, step - stage.first)
+                feed.restart(stage_planner(self.learner, stage, self.backend.splits), step, stop)
             self._window.wait_for(feed.load)
-        self._stop_if_needed()
+        self._stop_if_needed(undo=before)  # a resumed run runs this hook itself
 
     def _log(self, *, validating: bool) -> None:
         progress = self.progress
@@ -212,7 +189,7 @@ class Loop:
             raise self._diverged(
                 f"{name} is NaN or infinite at {progress.phase} step {progress.step - steps_ago}"
             )
-        progress.step_ms.setdefault(progress.phase, []).append(round(summary.step_ms, 3))
+        progress.step_ms.setdefault(self._stage.name, []).append(round(summary.step_ms, 3))
         progress.seconds["steps"] += summary.step_seconds
         progress.seconds["data_wait"] += summary.wait_seconds
         return summary.means | {"time/step_ms": summary.step_ms}
@@ -224,47 +201,22 @@ class Loop:
         )
 
     def _validate(self) -> dict[str, float]:
-        progress, adapting = self.progress, self.progress.phase == "adapt"
-        groups = {"validation": self.scores(self.splits.validation, teaching=adapting)}
-        merits = self.choice.consider(groups["validation"]) if adapting else {}
-        if adapting and self.config.schedule.oracle:
+        progress, stage, splits = self.progress, self._stage, self.evaluator.splits
+        groups = {"validation": self.evaluator.scores(stage, splits.validation)}
+        selection = self.selector.consider(stage, groups["validation"].get("cnn"))
+        if stage.runs_method and self.config.schedule.oracle:
             # As the paper does, on the whole list.
-            groups["oracle_test"] = test = self.scores(self.splits.whole_test, teaching=True)
-            if test["cnn"] is not None and test["cnn"] > progress.oracle.get("cnn", -1):
-                progress.oracle = {"step": progress.step, "cnn": test["cnn"], "vit": test["vit"]}
-        return merits | {
-            f"{g}/{name}": value
-            for g, scores in groups.items()
-            for name, value in scores.items()
-            if value is not None
-        }
-
-    def _begin_selection(self) -> None:
-        self.progress.deployed = self.learner.method.deployed
-        with self._holding_errors():
-            self.choice.begin()
-        self._stop_if_failed()
-
-    def _finish_warmup(self) -> None:
-        progress = self.progress
-        self.learner.begin_adaptation()
-        self._finite_state(momentum=False)
-        with self._holding_errors():
-            progress.warmup = snapshot(self) | {"step": 0}
-            if self.choice.supervised:
-                with self.choice.as_supervised():
-                    progress.supervised = snapshot(self) | {"step": 0}
-        self._stop_if_failed()
-        progress.phase, progress.step, self.learner.lesson = "adapt", 0, None
-        self._begin_selection()
-        self._save()
+            groups["oracle_test"] = test = self.evaluator.scores(stage, splits.whole_test)
+            if test and (not progress.oracle or test["cnn"] > (progress.oracle["cnn"] or 0)):
+                progress.oracle = {"step": progress.step, "cnn": test["cnn"], "vit": test.get("vit")}
+        return selection | {f"{g}/{name}": value for g, own in groups.items() for name, value in own.items()}
 
     def _finite_state(self, *, momentum: bool) -> Tensors:
         self.learner.share_statistics()
         state = self.learner.state(momentum=momentum)
         for name, tensor in state.items():
             # A method's own table may well hold infinities.
-            if not name.startswith(STATE) and not tensor.sum().isfinite():
+            if not name.startswith((STATE, STAGE_STATE)) and not tensor.sum().isfinite():
                 raise self._diverged(
                     f"{name} is not finite after {self.progress.phase} step {self.progress.step}"
                 )
@@ -272,11 +224,10 @@ class Loop:
 
     def _save(self) -> None:
         state = self._finite_state(momentum=True)
-        self.count_time()
-        choice = self.choice
-        checkpoint = Checkpoint(
-            self.progress, state, {} if choice.is_present else choice.weights, choice.supervised
-        )
+        self._count_time()
+        selector = self.selector
+        chosen = {} if selector.is_present else selector.weights
+        checkpoint = Checkpoint(self.progress, state, chosen, selector.stage_ends)
         self.world.from_first(lambda: self.checkpoints.save(checkpoint))
         self._saved_at = self.progress.position
 

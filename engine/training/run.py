@@ -2,7 +2,6 @@
 
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import torch
 
@@ -10,30 +9,29 @@ from fastecb.data_pipeline.datasets.splits import SETS
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, inheriting
 from fastecb.engine.distributed.world import World, join_world
+from fastecb.engine.evaluation.scoring import Evaluator
 from fastecb.engine.execution.declarations import is_of_base_module
 from fastecb.engine.execution.feeding import open_task_backend
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.tuning import tune
 from fastecb.engine.inference.deployed import write_model
-from fastecb.engine.methods.registry import needs_vit
-from fastecb.engine.models.building import build_modules
 from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.monitoring.wording import in_words
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.own_split import record_split
+from fastecb.engine.runs.records import END_OF_WARMUP, Result
 from fastecb.engine.runs.storage import stored_checksum
 from fastecb.engine.runs.task import with_absolute_paths
+from fastecb.engine.stages.base import Run
 from fastecb.engine.training.conclusion import conclude
-from fastecb.engine.training.dry_run import in_words, rehearse, rehearse_pause
-from fastecb.engine.training.head_start import HeadStart
+from fastecb.engine.training.dry_run import forecast, try_hooks
 from fastecb.engine.training.loop import Loop
 from fastecb.engine.training.references import references
-from fastecb.engine.training.start import finished_result, open_task, starting_point
-
-END_OF_WARMUP = (1, 0)
+from fastecb.engine.training.start import finished_result, modules_for, open_task, starting_point
 
 
-def train(config: Config, observer: Observer | None = None) -> dict[str, Any]:
+def train(config: Config, observer: Observer | None = None) -> Result:
     """Returns what `result.json` holds. On several ranks, only the first reads or writes the run folder."""
     config = with_absolute_paths(config)
     with join_world(config.runtime) as world, ExitStack() as stack:
@@ -46,7 +44,7 @@ def train(config: Config, observer: Observer | None = None) -> dict[str, Any]:
             ) from error
 
 
-def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -> dict[str, Any]:
+def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -> Result:
     world.check_batch(config.schedule.batch_size)
     folder = RunFolder(config.output)
     config = world.from_first(lambda: _as_begun(config, folder))
@@ -56,10 +54,7 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
         observer.note(f"{folder.path} has finished. Raise schedule.adapt_steps to continue it.")
         return finished
 
-    torch.manual_seed(config.seed)
-    modules = build_modules(config.model, config.data.image_size, len(splits.classes))
-    if "vit" in modules and not needs_vit(config):  # built all the same, so that the CNN starts as ECB's does
-        del modules["vit"], modules["vit_head"]
+    modules = modules_for(config, len(splits.classes))
     start = world.from_first(lambda: starting_point(folder, config, splits, modules, observer))
     progress = start.progress
 
@@ -69,21 +64,16 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
             progress.warnings.append(message)
 
     learner = Learner(config, modules, world, {name: len(getattr(splits, name)) for name in SETS})
-    if progress.position <= END_OF_WARMUP:  # which another method may have run
+    if progress.position == END_OF_WARMUP:  # which another method may have run
         start.state = {key: value for key, value in start.state.items() if is_of_base_module(key)}
     learner.load(start.state)
-    if progress.phase == "adapt":
-        learner.lesson = None
-    forecast = rehearse(learner, splits, progress, warn)
-    observer.note(f"This should take about {in_words(forecast.seconds)}, if the images keep up.")
-    if progress.position < (1, config.schedule.adapt_steps):  # a step is left
+    seconds, reserved = forecast(learner, splits, progress, warn)
+    observer.note(f"This should take about {in_words(seconds)}, if the images keep up.")
+    if any(stage.steps_left(progress) for stage in learner.stages.values()):
         progress.tuning = tune(learner, progress.tuning, observer.note)
-    backend = open_task_backend(
-        config, splits, world, learner.dtype, observer, progress.backend, forecast.reserved_bytes
-    )
+    backend = open_task_backend(config, splits, world, learner.dtype, observer, progress.backend, reserved)
     progress.backend = backend.name
-    if progress.phase == "warmup":
-        rehearse_pause(learner, backend)
+    try_hooks(learner, backend, progress)
 
     journal = None
 
@@ -99,21 +89,25 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     world.from_first(begin_writing)
     observer.started(config.to_dict())
     began = time.perf_counter()
-    head_start = HeadStart(learner, backend, folder, progress, observer) if learner.lesson else None
+    for stage in learner.stages.values():
+        stage.details = progress.details.setdefault(stage.recorded_as, {})
+        if stage.steps_left(progress):
+            stage.set_up(Run(backend, folder, world, observer, progress, learner.sizes))
     progress.seconds["total"] += time.perf_counter() - began
-    loop = Loop(learner, backend, start, folder.checkpoints, journal, observer, warn, head_start)
+    evaluator = Evaluator(learner, backend)
+    loop = Loop(evaluator, start, folder.checkpoints, journal, observer, warn)
     loop.run()
-    result = conclude(loop)
-    state, known = learner.deployed_state(), references(loop)
+    result = conclude(progress, evaluator, loop.selector, folder.checkpoints, loop.captured)
+    state, known = learner.deployed_state(), references(evaluator)
 
-    def write_outputs() -> dict[str, Any]:
-        write_model(folder.model_file, state, config, splits.classes, known, loop.asked)
-        sealed = result | {"model_checksum": stored_checksum(folder.model_file)}
-        folder.write_result(sealed)
-        return sealed
+    def write_outputs() -> Result:
+        write_model(folder.model_file, state, config, splits.classes, known, evaluator.asked)
+        result["model_checksum"] = stored_checksum(folder.model_file)
+        folder.write_result(result)
+        return result
 
     result = world.from_first(write_outputs)
-    observer.finished(result)
+    observer.finished(dict(result))
     return result
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,20 +13,22 @@ from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, Phase, differences, shaping, with_values
 from fastecb.engine.distributed.world import World
-from fastecb.engine.models.building import load_initial_weights
+from fastecb.engine.models.building import build_modules, load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import MOMENTUM, Checkpoint
-from fastecb.engine.runs.earlier_listings import reader_for
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.own_split import (
-    began_in_format_1,
+    began_in_format,
     check_same_data,
     digests_of,
-    fresh_progress,
     stored_identity,
 )
-from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum
+from fastecb.engine.runs.records import Progress, Result
+from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum, within
 from fastecb.engine.runs.task import load_task
+from fastecb.engine.stages import needs_vit, vit_stays_frozen
+from fastecb.engine.teacher.teacher import Teacher
 
 _OF_THE_VIT = re.compile(rf"({re.escape(MOMENTUM)})?vit(_head)?\.")
 
@@ -33,20 +36,19 @@ _OF_THE_VIT = re.compile(rf"({re.escape(MOMENTUM)})?vit(_head)?\.")
 def open_task(folder: RunFolder, config: Config, world: World, observer: Observer) -> Splits:
     """Read as the run that this one continues, or borrows from, read it."""
 
-    def is_of_format_1() -> bool:
+    def rules() -> tuple[Path, int]:
         folder.check_compatible(config)
         lender = config.schedule.warmup_from
-        return began_in_format_1(RunFolder(lender) if lender and not stored_identity(folder) else folder)
+        began = RunFolder(lender) if lender and not stored_identity(folder) else folder
+        return began.path, began_in_format(began)
 
-    splits = load_task(
-        config, observer.track, reader_for(folder.path, 1 if world.from_first(is_of_format_1) else 3)
-    )
+    splits = load_task(config, observer.track, reader_for(*world.from_first(rules)))
     for note in splits.notes:
         observer.warn(note)
     return splits
 
 
-def finished_result(folder: RunFolder, config: Config, splits: Splits) -> dict[str, Any] | None:
+def finished_result(folder: RunFolder, config: Config, splits: Splits) -> Result | None:
     """None if training has anything to do. An `InputError` names settings or data that have changed."""
     folder.check_compatible(config)
     if identity := stored_identity(folder):
@@ -64,7 +66,7 @@ def _settings_of(config: Config) -> dict[str, Any]:
 def _check_same_settings(
     stored: dict[str, Any], config: Config, folder: RunFolder, phase: Phase = "adapt"
 ) -> None:
-    """Against what it really trained with, which format 1 did not store."""
+    """Against what it really trained with, as far as that is stored."""
     now = with_values(config, _settings_of(config))
     if changed := differences(with_values(now, stored), now, phase):
         raise InputError(
@@ -73,12 +75,12 @@ def _check_same_settings(
         )
 
 
-def _result_for(folder: RunFolder, config: Config) -> dict[str, Any] | None:
+def _result_for(folder: RunFolder, config: Config) -> Result | None:
     result = folder.result()
     return result if result and result["last"]["step"] == config.schedule.adapt_steps else None
 
 
-def _has_its_model(folder: RunFolder, result: dict[str, Any]) -> bool:
+def _has_its_model(folder: RunFolder, result: Result) -> bool:
     if not _is_whole(folder):
         return False
     checksum = stored_checksum(folder.model_file)
@@ -97,7 +99,31 @@ def _is_whole(folder: RunFolder) -> bool:
         return False
 
 
+def modules_for(config: Config, classes: int) -> torch.nn.ModuleDict:
+    """With random weights. A ViT is built even if it is dropped, so that the CNN starts alike in any run."""
+    torch.manual_seed(config.seed)
+    modules = build_modules(config.model, config.data.image_size, classes)
+    if "vit" in modules and not needs_vit(config):
+        del modules["vit"], modules["vit_head"]
+    elif vit_stays_frozen(config) and config.schedule.selection == "agreement":
+        modules["vit"].requires_grad_(False)
+    elif vit_stays_frozen(config):  # Its head learns from the teacher's features.
+        del modules["vit"]
+    return modules
+
+
 def starting_point(
+    folder: RunFolder, config: Config, splits: Splits, modules: torch.nn.ModuleDict, observer: Observer
+) -> Checkpoint:
+    start = _stored_or_new(folder, config, splits, modules, observer)
+    if "vit" in modules and not within(start.state, "vit."):  # It has only taught so far.
+        teacher = Teacher.of(config)
+        teacher.verified(vit := teacher.network(), start.progress.teacher_checksum)
+        start.state |= vit.state_dict(prefix="vit.")
+    return start
+
+
+def _stored_or_new(
     folder: RunFolder, config: Config, splits: Splits, modules: torch.nn.ModuleDict, observer: Observer
 ) -> Checkpoint:
     discard_leftovers(folder.path)
@@ -119,7 +145,7 @@ def starting_point(
             raise InputError(
                 f"{folder.path} has taken {progress.step} steps, more than schedule.adapt_steps asks for"
             )
-        progress.digests, progress.settings = digests_of(splits), _settings_of(config)  # format 1 has none
+        progress.digests, progress.settings = digests_of(splits), _settings_of(config)
         progress.warnings += warnings
         observer.note(f"Resuming from {progress.phase} step {progress.step}.")
         return start
@@ -129,12 +155,11 @@ def starting_point(
             "Choose another output, or move the model away to train this run anew."
         )
     if config.schedule.warmup_from:
-        return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits, "vit" in modules)
+        return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits, "vit_head" in modules)
     model = config.model if "vit" in modules else replace(config.model, vit=None)
     load_initial_weights(modules, model, config.data.image_size)
-    return Checkpoint(
-        replace(fresh_progress(splits), settings=_settings_of(config)), dict(modules.state_dict())
-    )
+    progress = Progress(splits.fingerprint(), digests=digests_of(splits), settings=_settings_of(config))
+    return Checkpoint(progress, dict(modules.state_dict()))
 
 
 def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits, with_vit: bool) -> Checkpoint:

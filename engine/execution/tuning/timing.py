@@ -8,8 +8,8 @@ from fastecb.engine import timing
 from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.made_up import made_up_batch
 from fastecb.engine.execution.stepper import Stepper, release_memory
-from fastecb.engine.training.dry_run import made_up_batch
 
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 15, 1.0
 

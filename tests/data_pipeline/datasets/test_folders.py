@@ -7,7 +7,7 @@ import pytest
 from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, DataConfig
-from fastecb.engine.runs.earlier_listings import reader_for
+from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.task import list_task
 from tests.data_pipeline.datasets.layouts import CLASSES, class_folders, described, touch
 

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 
 import fastecb
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.evaluation.selection import CRITERIA
-from fastecb.engine.evaluation.selection.criterion import Candidate, Outputs
+from fastecb.engine.evaluation.criteria import CRITERIA, Candidate, Outputs
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.monitoring.console import print_summary
 from fastecb.engine.monitoring.observers import Observer
@@ -33,7 +32,7 @@ def test_a_criterion_puts_a_good_model_above_a_collapsed_one(name):
     groups = F.one_hot(torch.arange(60) % 3).float()
 
     def merit(probabilities):
-        return CRITERIA[name](Candidate({}, lambda role: Outputs(groups, probabilities)))
+        return CRITERIA[name](Candidate(None, lambda role: Outputs(groups, probabilities)))
 
     assert merit(groups) == pytest.approx(1)
     assert merit(groups[[0] * 60]) == pytest.approx(0)
@@ -42,7 +41,7 @@ def test_a_criterion_puts_a_good_model_above_a_collapsed_one(name):
 def test_coverage_sees_classes_merge_where_clusters_does_not():
     def merits(groups):
         outputs = Outputs(*[F.one_hot(torch.arange(64) % groups, 4).float()] * 2)
-        return [CRITERIA[name](Candidate({}, lambda role: outputs)) for name in ("clusters", "coverage")]
+        return [CRITERIA[name](Candidate(None, lambda role: outputs)) for name in ("clusters", "coverage")]
 
     assert merits(4) == pytest.approx([1, 1]) and merits(2) == pytest.approx([1, 0.5])
 
@@ -58,13 +57,17 @@ def test_the_best_stage_is_delivered_even_across_a_stop(toy_config, monkeypatch,
         train(config, Listener(("adapt", 1)))
     result = train(config)
     warm = Checkpoint.read(RunFolder(config.output).checkpoints.after_warmup)
-    weights = {"warmup": warm.supervised, "head_start": warm.state, "adaptation": final_state(config)}
+    weights = {
+        "warmup": warm.stage_ends["warmup"],
+        "head_start": warm.state,
+        "adaptation": final_state(config),
+    }
     delivered = DeployedModel(config.output).state_dict()
     same = [
         name for name, state in weights.items() if all(torch.equal(v, state[k]) for k, v in delivered.items())
     ]
     assert same == [stage] == [result["selected_stage"]]
-    assert result["selected"] == result[{"warmup": "supervised", "head_start": "warmup"}.get(stage, "last")]
+    assert result["selected"] == {each["name"]: each["scores"] for each in result["stages"]}[stage]
     print_summary(result, config.output)
     assert ("weights stay selected" in capsys.readouterr().out) == (stage != "adaptation")
 
@@ -87,7 +90,12 @@ def test_coverage_selects_by_default_and_the_verdict_describes_the_delivered_mod
 
 @pytest.mark.parametrize(("after", "outlook"), [(0.6, "probably better"), (0.51, "as good"), (0.4, "worse")])
 def test_the_verdict_in_words(after, outlook):
-    assert outlook in score_in_words({"before": 0.5, "after": after, "stages": {"warmup": 0.5}})
+    assert outlook in score_in_words(
+        {
+            "verdict": {"before": 0.5, "after": after, "stages": {"warmup": 0.5}},
+            "stages": [{"name": "warmup", "title": "warm-up"}],
+        }
+    )
 
 
 def test_agreement_needs_a_vit(toy_config):
@@ -97,8 +105,8 @@ def test_agreement_needs_a_vit(toy_config):
 
 def test_the_report_gives_the_verdict(toy_config, tmp_path):
     config = toy_config(UDA | {"schedule.head_start_steps": 1, "schedule.adapt_steps": 0})
-    verdict = train(config)["verdict"]
+    result = train(config)
     write_report([Path(config.output)], tmp_path / "out", InspectionOptions(0, "cpu", None, None), Observer())
     page = html.unescape((tmp_path / "out" / "report.html").read_text())
-    assert score_in_words(verdict) in page and "After the head start" in page
-    assert all(row["image"] in page for row in verdict["least_certain"])
+    assert score_in_words(result) in page and "After distillation" in page
+    assert all(row["image"] in page for row in result["verdict"]["least_certain"])

@@ -10,10 +10,11 @@ from fastecb.data_pipeline.backends.store import store_bytes
 from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.made_up import made_up_batch
 from fastecb.engine.execution.step_check import checked_stepper
 from fastecb.engine.execution.stepper import release_memory
-from fastecb.engine.runs.checkpoints import Progress
-from fastecb.engine.training.dry_run import made_up_batch, rehearse
+from fastecb.engine.runs.records import Progress
+from fastecb.engine.training.dry_run import forecast
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GPU = World(torch.device("cuda", 0))
@@ -43,7 +44,7 @@ def rehearsed(cnn, shots):
     images = {"source": 2427, "labeled_target": 65 * shots, "unlabeled": 4365}
     learner, warnings = Learner(config, workload.modules(), GPU, images), []
     splits = SimpleNamespace(validation=range(195), test=[])
-    return learner, rehearse(learner, splits, Progress("", phase="adapt"), warnings.append), warnings
+    return learner, forecast(learner, splits, Progress("", phase="adapt"), warnings.append)[1], warnings
 
 
 @pytest.mark.parametrize(("cnn", "shots"), [("resnet34", 3), ("resnet50", 0)])
@@ -58,6 +59,6 @@ def test_the_papers_step_its_check_and_its_validation_fit_in_8_gb(card, cnn, sho
 
 def test_a_16_gb_card_has_room_for_office_homes_images_beside_the_step(card):
     usable = card(16)
-    _learner, forecast, warnings = rehearsed("resnet34", 3)
-    spare = usable - torch.cuda.memory_allocated() - forecast.reserved_bytes
-    assert not warnings and forecast.reserved_bytes > 3e9 and spare > store_bytes(OFFICE_HOME_IMAGES, 224)
+    _learner, reserved_bytes, warnings = rehearsed("resnet34", 3)
+    spare = usable - torch.cuda.memory_allocated() - reserved_bytes
+    assert not warnings and reserved_bytes > 3e9 and spare > store_bytes(OFFICE_HOME_IMAGES, 224)

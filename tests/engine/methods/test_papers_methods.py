@@ -113,7 +113,7 @@ def test_its_mechanism_fires_with_no_vit_and_a_stopped_run_ends_as_an_unbroken_o
 def test_it_follows_a_head_start_and_takes_shots(toy_config, name):
     settings = {"schedule.head_start_steps": 2, "schedule.warmup_steps": 1, "data.shots": 1}
     result = train(toy_config(toy.PAPERS_METHODS[name] | settings))
-    assert result["last"]["step"] == 4 and None not in (result["supervised"]["cnn"], result["last"]["cnn"])
+    assert result["last"]["step"] == 4 and None not in (result["warmup"]["cnn"], result["last"]["cnn"])
 
 
 def test_ecbs_warmup_serves_a_method_with_no_vit_but_not_the_other_way_round(toy_config):
@@ -217,7 +217,7 @@ def test_a_gsde_round_starts_from_the_warmup_with_fresh_momentum(toy_config):
 def test_slas_rate_restarts_with_its_centres():
     workload = Workload(toy=True)
     learner = Learner(replace(workload.config(), method=choose("sla", {})), workload.modules(), CPU)
-    factors = [learner._rate_factor("adapt", step) for step in (0, 9_999, 10_000, 10_001)]
+    factors = [learner.stages["adapt"].learning_rate_factor(step) for step in (0, 9_999, 10_000, 10_001)]
     assert factors == pytest.approx([1, 1.9999**-0.75, 1, 1.0001**-0.75])
 
 

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from fastecb.engine.monitoring.console import ConsoleObserver, _Bars, describe
-from fastecb.engine.training.dry_run import in_words
+from fastecb.engine.monitoring.wording import in_words
 from fastecb.engine.training.run import train
 from tests.runs import Listener
 from tests.traces import UPDATES

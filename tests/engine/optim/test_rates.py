@@ -10,7 +10,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, ModelConfig, OptimizerConfig, ScheduleConfig
 from fastecb.engine.models.building import build_encoder
 from fastecb.engine.optim.groups import flat_groups, rate_scales
-from fastecb.engine.optim.schedules import rate_factor
+from fastecb.engine.stages import stages_of
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
 from fastecb.kernels.network.rates import Rates
@@ -22,7 +22,8 @@ def factors(schedule, phase, steps, ramp=0.0):
         optimizer=OptimizerConfig(schedule=schedule, adapt_lr_scale=0.5, ramp=ramp),
         schedule=ScheduleConfig(warmup_steps=10, adapt_steps=6),
     )
-    return [rate_factor(config, phase, step) for step in steps]
+    (stage,) = (stage for stage in stages_of(config) if stage.name == phase)
+    return [stage.learning_rate_factor(step) for step in steps]
 
 
 def test_the_papers_schedule_and_the_constant_one():

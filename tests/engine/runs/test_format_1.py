@@ -118,7 +118,7 @@ def test_a_model_predicts_without_its_run():
 def test_stored_runs_are_reported_as_they_are(capsys):
     out = succeed(capsys, "report", "runs", "--out", "out", "--inspect", 0).out
     assert "| ecb" in out and "| mme" in out and "33.3" in out and "damaged" not in out
-    assert "in_adaptation has not finished" in out and "stored in format 1" in out
+    assert "in_adaptation has not finished" in out and "tested_on=whole_list" in out
     assert len(list(Path("out/figures").glob("*-curves.svg"))) == 2
 
 

@@ -26,7 +26,7 @@ def test_a_stored_figure_is_marked_and_its_split_outlasts_a_new_photo():
 
 def test_a_resumed_runs_warmup_is_scored_again():
     folder = RunFolder("runs/in_adaptation")
-    stored = folder.checkpoints.newest(pytest.fail).progress.warmup
+    stored = folder.checkpoints.newest(pytest.fail).progress.ended["warmup"]
     result = train(load_config(folder.config_file))
     assert (result["tested_on"], result["data"]["test"], result["data"]["whole_test"]) == ("held_out", 9, 18)
     for branch in ("cnn", "vit"):
@@ -38,4 +38,4 @@ def test_files_that_only_today_are_images_leave_a_stored_run_its_weights():
     shutil.copy("images/studio/mug/0.png", "images/studio/pen/new.hif")
     assert train(load_config("runs/in_warmup/config.yaml"))["data"]["source"] == 21
     assert_reached("runs/in_warmup", RECORD["runs"]["in_warmup"])
-    assert train(load_config("runs/in_warmup/config.yaml"))["data"]["began_in_format_1"]
+    assert train(load_config("runs/in_warmup/config.yaml"))["data"]["began_in_format"] == 1

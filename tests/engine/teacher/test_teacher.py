@@ -134,13 +134,13 @@ def test_suggestions_go_to_the_large_groups_that_have_no_label():
 
 def test_the_cache_knows_images_by_content_and_teachers_by_weight(tmp_path):
     def cache(weight=1.0, size=32):
-        return FeatureCache(tmp_path, {"w": torch.tensor([weight])}, {"image_size": size})
+        return FeatureCache(tmp_path, {"weights": weight, "image_size": size})
 
-    cache().remember(np.array([3, 7]), torch.tensor([[1.0, 2, 0], [3, 4, 0]]))
+    cache().remember(np.array([3, 7]), torch.tensor([[1.0, 2], [3, 4]]))
     features, found = cache().recall(np.array([5, 7]), 2, torch.float32)
     assert found.tolist() == [False, True] and features[1].tolist() == [3, 4]
     for other in (cache(weight=2.0), cache(size=64)):
-        assert not other.recall(np.array([7]), 3, torch.float32)[1].any()
+        assert not other.recall(np.array([7]), 2, torch.float32)[1].any()
     (part,) = cache().folder.iterdir()
     part.write_bytes(part.read_bytes()[:-1] + b"\x01")
-    assert not cache().recall(np.array([7]), 3, torch.float32)[1].any()
+    assert not cache().recall(np.array([7]), 2, torch.float32)[1].any()

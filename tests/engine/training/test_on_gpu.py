@@ -8,13 +8,13 @@ import torch
 from fastecb.engine.bench.workload import Workload, refuse_fallback
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
+from fastecb.engine.execution.made_up import made_up_batch
 from fastecb.engine.execution.stepper import Stepper
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.base import Copy
 from fastecb.engine.methods.registry import choose
 from fastecb.engine.methods.source_only import SourceOnly
 from fastecb.engine.runs.storage import within
-from fastecb.engine.training.dry_run import made_up_batch
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
 from fastecb.kernels import cross_entropy

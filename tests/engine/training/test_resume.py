@@ -130,5 +130,5 @@ def test_a_newer_format_is_refused_rather_than_passed_over(toy_config, monkeypat
     config = toy_config()
     interrupt(config, ("warmup", 1))
     monkeypatch.setattr("fastecb.engine.runs.migrations.FORMAT", 1)
-    with pytest.raises(InputError, match="has format 2, but"):
+    with pytest.raises(InputError, match="has format 3, but"):
         RunFolder(config.output).checkpoints.newest(print)

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.cli import main
+from fastecb.engine.evaluation.criteria import CRITERIA
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.rescoring import evaluate_run
@@ -20,7 +21,6 @@ from fastecb.engine.monitoring.console import print_summary
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
-from fastecb.engine.training import loop
 from fastecb.engine.training.run import train
 from tests import toy
 from tests.runs import assert_same_weights, final_state, logged_steps
@@ -31,7 +31,7 @@ def test_the_run_folder(toy_config):
     result = train(config)
     folder = RunFolder(config.output)
     assert folder.config() == config
-    assert folder.result() == {"format": 2} | json.loads(json.dumps(result))
+    assert folder.result() == {"format": 3} | json.loads(json.dumps(result))
     assert logged_steps(config) == [(phase, step) for phase in ("warmup", "adapt") for step in (1, 2, 3, 4)]
     assert {"loss/finding", "kept/vit_teaches", "validation/cnn"} < set(folder.metrics()[-1])
     board = EventAccumulator(str(folder.path / "tensorboard")).Reload()
@@ -67,21 +67,10 @@ def test_scrambled_test_labels_change_neither_the_weights_nor_the_choice(toy_con
     assert honest["oracle"] != blind["oracle"]
 
 
-def script_validation(monkeypatch, cnn):
-    """Successive validations of the adapting learner give these CNN accuracies, from the warm-up's on."""
-    real = loop.Loop.scores
-
-    def scores(self, images, **options):
-        if images is self.splits.validation:
-            return {"cnn": cnn[self.progress.step // 2 * (self.progress.phase == "adapt")], "vit": 100.0}
-        return real(self, images, **options)
-
-    monkeypatch.setattr(loop.Loop, "scores", scores)
-
-
 @pytest.mark.parametrize(("accuracies", "step"), [([50, 40, 30], 0), ([50, 70, 60], 2), ([50, 70, 70], 4)])
 def test_the_best_on_validation_is_deployed(toy_config, monkeypatch, capsys, accuracies, step):
-    script_validation(monkeypatch, accuracies)
+    script = iter(accuracies)
+    monkeypatch.setitem(CRITERIA, "validation", lambda candidate: next(script))
     config = toy_config()
     result = train(config)
     assert result["selected"]["step"] == step

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from fastecb.engine.reporting.text_formats import as_csv
+from fastecb.engine.text_formats import as_csv
 
 
 def cells(*row):

@@ -1,15 +1,7 @@
-"""The format of what a run stores, and how each earlier one becomes the present one as it is read."""
+"""From format 1 to format 2."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from fastecb.data_pipeline.errors import InputError
-
-# Of everything in a run folder. Raise it, with a migration, when a stored form changes.
-FORMAT = 2
-
-Kind = Literal["config", "result", "checkpoint", "model", "split"]
 Stored = dict[str, Any]
 
 # Format 1 stored every method's keys with each run.
@@ -23,7 +15,7 @@ _METHOD_KEYS = {
 }
 
 
-def _config_from_1(config: Stored) -> Stored:
+def migrate_config(config: Stored) -> Stored:
     method, model = config["method"], config["model"]
     kept = ("name", *_METHOD_KEYS.get(method["name"], tuple(method)))
     config["method"] = {name: value for name, value in method.items() if name in kept}
@@ -36,37 +28,16 @@ def _config_from_1(config: Stored) -> Stored:
     return config
 
 
-def _checkpoint_from_1(progress: Stored) -> Stored:
+def migrate_checkpoint(progress: Stored) -> Stored:
     if progress["selected"]:
         progress["selected"]["score"] = progress["selected"].pop("cnn")
     return progress | {"began_in_format_1": True}
 
 
-def _result_from_1(result: Stored) -> Stored:
+def migrate_result(result: Stored) -> Stored:
     """Its one figure was over the whole list, with any image that chose or trained the model."""
     for stage in ("warmup", "last", "selected"):
         result[stage]["whole_test"] = {branch: result[stage][branch] for branch in ("cnn", "vit")}
     result["data"] |= dict.fromkeys(("whole_test", "listed_test"), result["data"]["test"])
     result["data"]["began_in_format_1"] = True
     return result | {"tested_on": "whole_list"}
-
-
-# By kind and by the format that each starts from. A form that did not change has none.
-_MIGRATIONS: dict[tuple[Kind, int], Callable[[Stored], Stored]] = {
-    ("config", 1): _config_from_1,
-    ("result", 1): _result_from_1,
-    ("checkpoint", 1): _checkpoint_from_1,
-}
-
-
-def upgraded(kind: Kind, stored: Stored, path: Path) -> Stored:
-    """`stored` in the present format, without its `format`."""
-    found = stored.pop("format")
-    if found not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} has format {found!r}, but this fastecb reads formats up to {FORMAT}: upgrade fastecb."
-        )
-    for old in range(int(found), FORMAT):
-        if migrate := _MIGRATIONS.get((kind, old)):
-            stored = migrate(stored)
-    return stored
