@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from fastecb.engine.runs.records import Result
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "Observer", "Run", "adapt", "load", "train"]
+__all__ = ["InputError", "Observer", "Result", "Run", "adapt", "load", "train"]
 _ON_FIRST_USE = {
     "InputError": "fastecb.data_pipeline.errors",
     "Observer": "fastecb.engine.monitoring.observers",
+    "Result": "fastecb.engine.runs.records",
 }
 
 

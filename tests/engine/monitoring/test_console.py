@@ -5,6 +5,7 @@ from rich.console import Console
 
 from fastecb.engine.monitoring.console import ConsoleObserver, _Bars, describe
 from fastecb.engine.monitoring.wording import in_words
+from fastecb.engine.training.dry_run import Cost
 from fastecb.engine.training.run import train
 from tests.runs import Listener
 from tests.traces import UPDATES
@@ -17,6 +18,7 @@ def test_the_progress_line_fits_100_columns_and_leads_with_validation():
     log = io.StringIO()
     observer = ConsoleObserver(_Bars(console=Console(file=log, soft_wrap=True)))
     observer.phase_started("adapt", 0, 50_000)
+    observer.stage_started("adaptation")
     observer.logged(ROW)
     (line,) = log.getvalue().splitlines()
     assert line.startswith("Adaptation step 50000. validation: cnn 66.4%, vit 67.5% | kept: 45%, 80%")
@@ -31,7 +33,7 @@ def test_a_duration_in_words(seconds, words):
 
 
 def test_a_run_says_how_long_it_expects_to_take_from_the_steps_that_are_left(toy_config, monkeypatch):
-    monkeypatch.setattr("fastecb.engine.training.dry_run._trial", lambda *_: (60.0, 0.0, 0))
+    monkeypatch.setattr("fastecb.engine.training.dry_run._trial", lambda *_: Cost(60.0, 0.0))
     first, second = Listener(), Listener()
     train(toy_config({"schedule.adapt_steps": 1}), first)
     train(toy_config({"schedule.adapt_steps": 3}), second)

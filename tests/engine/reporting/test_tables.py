@@ -97,7 +97,7 @@ def test_methods_are_compared_with_their_warmup_their_cost_and_the_best_in_bold(
         for seed in (1, 2):
             folder = made_up(accuracy, {"method.name": name, "seed": seed})
             result = folder.result()
-            result["warmup"] = result["warmup"] | {
+            result["stages"][0]["scores"] = result["warmup"] | {
                 "cnn": 50 + seed,
                 "whole_test": {"cnn": 50 + seed, "vit": 1},
             }
