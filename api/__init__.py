@@ -28,7 +28,12 @@ _ON_FIRST_USE = {
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It stands for its folder wherever a path is taken."""
+    """A finished run. It stands for its folder wherever a path is taken.
+
+    Attributes:
+        path: The run folder.
+        result: What its `result.json` holds, such as `result["selected"]["cnn"]`.
+    """
 
     path: Path
     result: "Result" = field(repr=False)
@@ -45,10 +50,19 @@ def train(
     observers: Iterable["Observer"] = (),
     **settings: Any,
 ) -> Run:
-    """Train, or resume, as `fastecb train` does. `config` is a YAML file, a preset's name or a dict.
+    """Train, or resume, as `fastecb train` does.
 
-    Override by dotted name, as in `{"data.shots": 1}`, or by keyword, as in `data={"shots": 1}`.
-    A torch or Hugging Face data set may stand in `data.source` or `data.target`.
+    Args:
+        config: A YAML file, a preset's name or a dict. A torch or Hugging Face data set may stand in
+            `data.source` or `data.target`.
+        overrides: Settings by dotted name, as in `{"data.shots": 1}`.
+        progress: Whether to show progress bars and messages.
+        observers: Told of the run as it goes.
+        **settings: Settings by keyword, as in `data={"shots": 1}`.
+
+    Example:
+        >>> run = fastecb.train("demo", {"schedule.adapt_steps": 100}, output="runs/short")
+        >>> run.result["selected"]["cnn"]
     """
     from fastecb.engine.config.loading import find_config, flatten, load_config, read_settings
     from fastecb.engine.monitoring.console import console_observer
@@ -77,9 +91,21 @@ def adapt(
     observers: Iterable["Observer"] = (),
     **settings: Any,
 ) -> Run:
-    """Plan and train, or resume, as `fastecb adapt` does. A domain is a folder, a table or a data set.
+    """Plan a run for a time budget and train it, or resume it, as `fastecb adapt` does.
 
-    `minutes` is 15 by default. Settings are overridden as in `train`.
+    Args:
+        source: The labelled domain: a folder, a table or a data set.
+        target: The domain to adapt to, which needs no labels.
+        overrides: Settings that the plan must keep. They, `progress`, `observers` and `**settings` are as
+            in `train`.
+        out: The run folder; by default `runs/<source>-to-<target>`.
+        minutes: The budget; by default 15.
+        labels: A filled sheet of target labels, as `fastecb suggest` writes.
+        from_run: An earlier run, whose networks, labels and CNN encoder this one starts from.
+
+    Example:
+        >>> run = fastecb.adapt("studio", "phone", minutes=30)
+        >>> run.result["verdict"]["counts"]
     """
     from fastecb.engine.adapting.planning import plan_run
     from fastecb.engine.config.loading import flatten
@@ -99,7 +125,17 @@ def adapt(
 
 
 def load(run: str | os.PathLike[str], device: str = "auto", bit_depth: int | None = None) -> "Predictor":
-    """The selected CNN of a run folder or a `model.safetensors`, on "auto", "cpu" or "cuda"."""
+    """The selected CNN of a run, ready to predict.
+
+    Args:
+        run: A run folder, or a `model.safetensors`.
+        device: "auto", "cpu" or "cuda".
+        bit_depth: The bits that 16-bit images really use; by default, as in training.
+
+    Example:
+        >>> for image, label, confidence in fastecb.load("runs/studio-to-phone").predict(["new.jpg"]):
+        ...     print(image, label, confidence)
+    """
     from fastecb.engine.inference.predict import Predictor
 
     return Predictor(run, device, bit_depth)

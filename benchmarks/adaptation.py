@@ -19,19 +19,20 @@ from benchmarks import adaptation_criteria as criteria
 from benchmarks import adaptation_teacher as teacher
 from benchmarks.adaptation_tasks import Task, accuracy, lay_out, unknown_auroc
 from fastecb.data_pipeline.atomic import write_text
-from fastecb.engine.adapting import budget, timing
-from fastecb.engine.adapting.planning import plan_run
+from fastecb.engine.adapting import budget, costs
+from fastecb.engine.adapting.planning import plan_run, work_of
 from fastecb.engine.config.schema import with_values
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.task import load_task
 
 Row = dict[str, Any]
 Tables = list[list[Row]]
 MINUTES, LONG_MINUTES = 10, 90
 COMPARED_TASKS = (("webcam", "amazon", 3), ("photo", "sketch", 3), ("printed", "handwritten", 1))
-# The share of the steps' time that goes to the head start.
+# The share of the steps' time that goes to distillation.
 SHARES = {"head start alone": 1.0, "ECB alone": 0.0, "both": 0.5}
-# Without a head start, ECB has the optimiser that it was tuned with.
+# Without distillation, ECB has the optimiser that it was tuned with.
 SGD = {
     "rule": "sgd",
     "schedule": "paper",
@@ -54,19 +55,16 @@ def _remembered(file: Path, compute: Callable[[], Any]) -> Any:
 def _plan_with_share(task: Task, folder: RunFolder, minutes: float, share: float) -> None:
     """`adapt`'s own teacher and image size, with the time divided otherwise."""
     config = plan_run(task.source, task.target, {"output": folder.path}, Observer(), minutes=minutes)
-    costs = timing.measure(config)
-    source, target = (sum(path.is_file() for path in domain.rglob("*")) for domain in task[:2])
-    unlabeled, batch = len(task.unlabeled), config.schedule.batch_size
-    work = budget.Work((source + target) * bool(share), target - unlabeled, unlabeled, 0, batch)
-    left = budget.time_for_steps(costs, work, 60 * minutes / budget.OVERHEAD)
-    taught = int(share * left / budget.taught_step(costs, work))
-    supervised = round(budget.SUPERVISED_SHARE * taught)
-    taught -= supervised
-    if not share:
-        step = 2 * batch * (3 * costs.vit_reads + costs.cnn_learns)
-        supervised, left = int(budget.SUPERVISED_SHARE * left / step), (1 - budget.SUPERVISED_SHARE) * left
-    rung = budget.Rung(str(config.model.vit), config.data.image_size)
-    plan = budget.Plan(rung, supervised, taught, int((1 - share) * left / budget.ecb_step(costs, work)))
+    splits, rung = load_task(config), budget.Rung(str(config.model.vit), config.data.image_size)
+    trial = with_values(config, budget.Plan(rung, 1, int(bool(share)), 1).settings())
+    first = costs.of_stage(trial, splits, "distillation" if share else "warmup")
+    found, work = budget.Costs(costs.of_reading(trial) * bool(share), first), work_of(trial, splits)
+    left = found.time_for_steps(work, 60 * minutes / budget.OVERHEAD)
+    before = share or budget.SUPERVISED_SHARE
+    steps = int(before * left / first.step)
+    supervised = round(budget.SUPERVISED_SHARE * steps) if share else steps
+    adapt_steps = int((1 - before) * left / costs.of_stage(trial, splits, "adapt").step)
+    plan = budget.Plan(rung, supervised, steps - supervised, adapt_steps)
     optimizer = {} if share else {f"optimizer.{name}": value for name, value in SGD.items()}
     folder.write_config(with_values(config, plan.settings() | optimizer))
 
@@ -120,7 +118,7 @@ def ways(data: Path, work: Path) -> Tables:
     rows = []
     for task in COMPARED_TASKS:
         own = _timed(data, work, *task, MINUTES)
-        # A plan with no ECB step is the head start alone, and another run of it would only show the noise.
+        # A plan with no ECB step is distillation alone, and another run of it would only show the noise.
         same = {"head start alone": own} if own["steps"].endswith("+ 0") else {}
         rows += [(same.get(way) or _timed(data, work, *task, MINUTES, way)) | {"way": way} for way in SHARES]
         rows.append(own)

@@ -108,7 +108,7 @@ def unknown_classes(source: Labeled, target: Labeled) -> Rows:
     found, is_unknown = label_target(task), truth >= known
     return [
         {
-            "AUROC, %": 100 * float(roc_auc_score(is_unknown, found.strangeness)),
+            "AUROC, %": 100 * float(roc_auc_score(is_unknown, found.open_set_scores)),
             "unknown left out, %": 100 * float(found.is_far[is_unknown].double().mean()),
             "known left out, %": 100 * float(found.is_far[~is_unknown].double().mean()),
         }

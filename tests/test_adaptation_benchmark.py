@@ -6,7 +6,7 @@ import pytest
 
 import fastecb
 from benchmarks import adaptation
-from fastecb.engine.adapting import budget, planning
+from fastecb.engine.adapting import budget, costs, planning
 from tests import toy
 
 
@@ -20,7 +20,9 @@ def toy_office(toy_images, tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "rungs", lambda *_: [budget.Rung(tiny["model.vit"], 32)] * 3)
     monkeypatch.setattr(budget, "FEWEST_STEPS", 2)
     monkeypatch.setattr(budget, "OVERHEAD", 1.25)
-    monkeypatch.setattr(adaptation.timing, "measure", lambda config: budget.Costs(1e-4, 1e-4, 0.01))
+    steps = {"warmup": 0.04, "distillation": 0.06, "adapt": 0.3}
+    monkeypatch.setattr(costs, "of_stage", lambda config, splits, name, *_: budget.Cost(steps[name], 0))
+    monkeypatch.setattr(costs, "of_reading", lambda config: 1e-4)
     monkeypatch.setattr(adaptation, "COMPARED_TASKS", [("webcam", "amazon", 1)])
     monkeypatch.setattr(adaptation, "MINUTES", 0.02)
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastecb.data_pipeline.datasets.locating import STORED
+from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.adapting import budget, timing
+from fastecb.engine.adapting import budget, costs
 from fastecb.engine.adapting.sheets import collect_labels, store_labels
 from fastecb.engine.config.loading import build_config, flatten
 from fastecb.engine.config.schema import Config, walk, with_values
@@ -19,6 +20,8 @@ from fastecb.engine.evaluation.criteria import criterion_for
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.task import load_task, store_datasets, with_absolute_paths
+from fastecb.engine.stages import stages_of
+from fastecb.engine.training.dry_run import scored_images
 
 MINUTES, MOST_MINUTES = 15.0, 525_600
 RECIPE = {
@@ -29,15 +32,11 @@ RECIPE = {
     "optimizer.rule": "adamw",
     "optimizer.schedule": "cosine",
     "optimizer.ramp": 0.15,
-    "optimizer.weight_decay": 0.05,
-    "optimizer.cnn_lr": 4e-4,
-    "optimizer.head_lr": 4e-3,
-    "optimizer.vit_lr": 5e-5,
     "optimizer.adapt_lr_scale": 0.1,
 }
 BATCH_SIZES = {"cpu": 12, "cuda": 32}
 # What a run made from another keeps of it: its task, and all on which its features and weights depend.
-_KEPT = ("seed", "data.", "augmentation.", "model.", "runtime.precision")
+_KEPT = ("seed", "data.", "augmentation.", "model.", "teacher.", "runtime.precision")
 
 
 def plan_run(
@@ -139,25 +138,48 @@ def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: 
     assert splits.survey is not None
     ladder = budget.rungs(
         float(np.median(splits.survey.sizes[splits.numbers(splits.unlabeled.paths)].max(1))),
-        config.model.vit if "model.vit" in fixed else None,
+        config.model.vit if "model.vit" in fixed or config.teacher.model else None,
         config.data.image_size if "data.image_size" in fixed else None,
     )
-    timed = ladder[budget.LADDER.index(budget.USUAL)]
-    observer.note("Timing this machine.")
-    costs = timing.measure(
-        with_values(config, {"model.vit": timed.teacher, "data.image_size": timed.image_size})
-    )
     usual_batch = BATCH_SIZES[choose_device(config.runtime.device).type]
-    work = budget.Work(
-        to_read=0 if _has_features(fixed) else len(splits.paths),
-        shots=len(splits.labeled_target),
-        unlabeled=len(splits.unlabeled),
-        scored=len(splits.validation) + len(splits.test),
-        batch_size=config.schedule.batch_size if "schedule.batch_size" in fixed else usual_batch,
+    chosen = {
+        "schedule.batch_size": config.schedule.batch_size if "schedule.batch_size" in fixed else usual_batch,
+        "schedule.selection": criterion_for(None, len(splits.validation)),
+    }
+
+    def trial(rung: budget.Rung, adapt_steps: int) -> Config:
+        return with_values(config, chosen | budget.Plan(rung, 1, 1, adapt_steps).settings())
+
+    observer.note("Timing this machine.")
+    timed, seconds = ladder[budget.LADDER.index(budget.USUAL)], 60 * minutes
+    work, reading = work_of(trial(timed, 0), splits), costs.of_reading(trial(timed, 0))
+    if _has_features(fixed):
+        reading = 0
+    elif config.teacher.model:  # which reads alike on every rung
+        seconds, reading = seconds - budget.OVERHEAD * work.to_read * reading, 0
+    found = budget.Costs(reading, costs.of_stage(trial(timed, 0), splits, "distillation", observer.warn))
+    plan = budget.choose_plan(
+        ladder,
+        timed,
+        found,
+        lambda rung: costs.of_stage(trial(rung, 1), splits, "adapt", observer.warn),
+        work,
+        seconds,
     )
-    plan = budget.choose_plan(ladder, timed, costs, work, 60 * minutes)
-    selection = criterion_for(None, len(splits.validation))
-    return plan.settings() | {"schedule.batch_size": work.batch_size, "schedule.selection": selection}
+    return plan.settings() | chosen
+
+
+def work_of(config: Config, splits: Splits) -> budget.Work:
+    *earlier, last = stages_of(config)
+    return budget.Work(
+        to_read=len(splits.pooled),
+        target=len(splits.labeled_target) + len(splits.unlabeled),
+        per_step=max(stage.drawing.batches for stage in earlier) * config.schedule.batch_size,
+        # The verdict reads every unlabelled image.
+        scored=sum(scored_images(stage, splits, budget.VALIDATIONS / 2) for stage in earlier)
+        + len(splits.unlabeled),
+        scored_in_adaptation=scored_images(last, splits, budget.VALIDATIONS),
+    )
 
 
 def _has_features(fixed: Mapping[str, Any]) -> bool:
@@ -171,7 +193,7 @@ def describe(config: Config, minutes: float) -> str:
         f"{schedule.adapt_steps} of {config.method.name}" if schedule.adapt_steps else "no adaptation"
     )
     return (
-        f"The plan for {minutes:g} minutes: {model.vit} teaches {model.cnn} at {config.data.image_size} px, "
-        f"with {schedule.warmup_steps} supervised steps, {schedule.head_start_steps} of head start "
-        f"and {adaptation}."
+        f"The plan for {minutes:g} minutes: {config.teacher.model or model.vit} teaches {model.cnn} "
+        f"at {config.data.image_size} px, with {schedule.warmup_steps} supervised steps, "
+        f"{schedule.head_start_steps} of distillation and {adaptation}."
     )

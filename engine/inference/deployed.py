@@ -31,7 +31,7 @@ def write_model(
     references: torch.Tensor | None = None,
     asked: Sequence[int] = (),
 ) -> None:
-    """`references` are the CNN encoder's features of images of the classes, for "none of these".
+    """`references` are the CNN encoder's features of images of the classes, for the open-set score.
 
     `asked` are the digests of the images whose labels its method asked for, which must never be scored.
     """

@@ -1,4 +1,4 @@
-"""The score for "none of these": how far an image lies from images of the known classes."""
+"""The open-set score, `none_of_these`: how far an image lies from images of the known classes."""
 
 import torch
 import torch.nn.functional as F

@@ -39,7 +39,7 @@ class Outputs(NamedTuple):
     predicted: np.ndarray
 
 
-class Stage(NamedTuple):
+class Seen(NamedTuple):
     source: Outputs
     target: Outputs
     # A map from 0 to 1 for each of `Inspection.crops`, of the evidence for the class that is predicted.
@@ -49,12 +49,11 @@ class Stage(NamedTuple):
 @dataclass(frozen=True)
 class Inspection:
     classes: tuple[str, ...]
-    source_labels: np.ndarray | None
     target_labels: np.ndarray | None
     # The rows of the target that Grad-CAM shows, and their uint8 crops.
     shown: np.ndarray
     crops: np.ndarray
-    stages: dict[str, Stage]
+    stages: dict[str, Seen]
 
 
 def sample_rows(count: int, most: int) -> np.ndarray:
@@ -79,12 +78,12 @@ def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
         _outputs(predictor, list(classifiers.values()), images) for images in (source, target)
     )
     stages = {
-        name: Stage(on_source, on_target, grad_cam(classifier, crops, on_target.predicted[shown]))
+        name: Seen(on_source, on_target, grad_cam(classifier, crops, on_target.predicted[shown]))
         for (name, classifier), on_source, on_target in zip(
             classifiers.items(), sources, targets, strict=True
         )
     }
-    return Inspection(splits.classes, source.labels, target.labels, shown, crops.cpu().numpy(), stages)
+    return Inspection(splits.classes, target.labels, shown, crops.cpu().numpy(), stages)
 
 
 def _warmup_weights(run: FinishedRun) -> Tensors:

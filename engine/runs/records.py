@@ -50,6 +50,8 @@ class Progress:
     began_in_format: int = FORMAT
     phase: Phase = "warmup"
     step: int = 0
+    # The length of the adaptation that those steps were taken towards.
+    adapt_steps: int | None = None
     # A stop came between a step and its validation.
     validation_due: bool = False
     # The stages that are over, in order, with their figures: None until they have been scored.

@@ -44,10 +44,10 @@ class Stage:
     """Subclass it, define `step`, and name the class in `schedule.extra_stages`.
 
     Example:
-        class Rehearse(Stage):
+        class Revise(Stage):
             def step(self, step, batch):
                 cnn = step.branches["cnn"]
-                step.update("rehearsed", cross_entropy(cnn(batch.labeled), batch.labels), *cnn)
+                step.update("revised", cross_entropy(cnn(batch.labeled), batch.labels), *cnn)
     """
 
     # A dataclass. Its fields are the stage's keys, which it reads from `self.settings`.

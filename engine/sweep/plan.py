@@ -25,7 +25,7 @@ from fastecb.engine.training.start import finished_result
 
 LOG_NAME = "log.txt"
 # A run is free to change these while its images and labels stay the same, but in a grid they choose others.
-DATA_KEYS = ("data.root", "data.lists", "data.image_column", "data.label_column")
+DATA_KEYS = ("data.root", "data.lists", "data.image_column", "data.label_column", "data.split_column")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,6 @@
 """How like the labelled images an image is, to tell those of no known class."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastecb.engine.teacher.neighbours import similarities
@@ -12,12 +11,6 @@ NEAREST = 3
 
 def _nearness(cosines: Tensor) -> Tensor:
     return cosines.topk(min(NEAREST, cosines.shape[1])).values.mean(1)
-
-
-def strangeness(embeddings: Tensor, references: Tensor) -> Tensor:
-    """1 less each row's mean cosine to its nearest references."""
-    blocks = similarities(F.normalize(embeddings), F.normalize(references))
-    return 1 - torch.cat([_nearness(block) for _, block in blocks])
 
 
 def familiarity(features: Tensor, predicted: Tensor, known: Labeled) -> Tensor:

@@ -25,7 +25,7 @@ class Labeling(NamedTuple):
     """The tensors have a row for each unlabelled image."""
 
     probabilities: Tensor
-    strangeness: Tensor  # Higher where it is more likely of no class.
+    open_set_scores: Tensor  # Higher where it is more likely of no class.
     is_far: Tensor
     variant: str
     # Of each variant that was tried: how well its classes agree with the target's clusters.

@@ -1,4 +1,4 @@
-"""Which images are most worth labelling: the most typical of each cluster that has no label yet."""
+"""Active learning: the image to label next is the most typical of each cluster that has no label yet."""
 
 import torch
 import torch.nn.functional as F

@@ -39,14 +39,14 @@ class Cost(NamedTuple):
     reserved_bytes: int = 0
 
 
-def scored_images(learner: Learner, stage: Stage, splits: Splits, validations: float) -> float:
-    """How many images each rank reads for a stage, outside its steps."""
-    schedule, sample = learner.config.schedule, len(sample_of(splits.unlabeled, len(splits.classes)))
+def scored_images(stage: Stage, splits: Splits, validations: float) -> float:
+    """How many images a stage reads, outside its steps."""
+    schedule, sample = stage.config.schedule, len(sample_of(splits.unlabeled, len(splits.classes)))
     each, at_end = len(splits.validation), len(splits.whole_test) + sample
     if stage.runs_method:
         needs_no_sample = criterion_for(schedule.selection, each) in ("validation", "last")
         each += len(splits.whole_test) * schedule.oracle + sample * (not needs_no_sample)
-    return (validations * each + at_end) / learner.world.size
+    return validations * each + at_end
 
 
 def forecast(
@@ -57,8 +57,8 @@ def forecast(
     for stage in learner.stages.values():
         if steps := stage.steps_left(progress):
             cost = measure(learner, stage, 1 + (steps > STEPS_WORTH_A_SECOND_TRIAL), warn)
-            images = scored_images(learner, stage, splits, steps / learner.config.schedule.eval_every)
-            seconds += steps * cost.step + images * cost.image
+            images = scored_images(stage, splits, steps / learner.config.schedule.eval_every)
+            seconds += steps * cost.step + images * cost.image / learner.world.size
             reserved = max(reserved, cost.reserved_bytes)
             learner.load(before)
             release_memory()

@@ -51,7 +51,10 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     splits = open_task(folder, config, world, observer)
     world.from_first(lambda: stack.enter_context(folder.locked()))
     if finished := world.from_first(lambda: finished_result(folder, config, splits)):
-        observer.note(f"{folder.path} has finished. Raise schedule.adapt_steps to continue it.")
+        can_go_on = config.optimizer.schedule != "cosine" or not config.schedule.adapt_steps
+        observer.note(
+            f"{folder.path} has finished." + " Raise schedule.adapt_steps to continue it." * can_go_on
+        )
         return finished
 
     modules = modules_for(config, len(splits.classes))

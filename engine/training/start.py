@@ -24,7 +24,7 @@ from fastecb.engine.runs.own_split import (
     digests_of,
     stored_identity,
 )
-from fastecb.engine.runs.records import Progress, Result
+from fastecb.engine.runs.records import END_OF_WARMUP, Progress, Result
 from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum, within
 from fastecb.engine.runs.task import load_task
 from fastecb.engine.stages import needs_vit, vit_stays_frozen
@@ -116,6 +116,7 @@ def starting_point(
     folder: RunFolder, config: Config, splits: Splits, modules: torch.nn.ModuleDict, observer: Observer
 ) -> Checkpoint:
     start = _stored_or_new(folder, config, splits, modules, observer)
+    start.progress.adapt_steps = config.schedule.adapt_steps
     if "vit" in modules and not within(start.state, "vit."):  # It has only taught so far.
         teacher = Teacher.of(config)
         teacher.verified(vit := teacher.network(), start.progress.teacher_checksum)
@@ -144,6 +145,14 @@ def _stored_or_new(
         if progress.step > config.steps(progress.phase):
             raise InputError(
                 f"{folder.path} has taken {progress.step} steps, more than schedule.adapt_steps asks for"
+            )
+        planned = progress.adapt_steps or folder.config().schedule.adapt_steps
+        is_cosine = config.optimizer.schedule == "cosine" and progress.position > END_OF_WARMUP
+        if is_cosine and planned != config.schedule.adapt_steps:
+            raise InputError(
+                f"The cosine schedule of {folder.path} spans schedule.adapt_steps={planned}, so another "
+                "length would make its learning rate jump. "
+                f"Choose another output, with schedule.warmup_from={folder.path}."
             )
         progress.digests, progress.settings = digests_of(splits), _settings_of(config)
         progress.warnings += warnings

@@ -8,9 +8,10 @@ import torch
 import yaml
 
 import fastecb as api
-from fastecb.engine.adapting import timing
+from fastecb.engine.adapting import costs
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.training.dry_run import Cost
 from tests import toy
 from tests.engine.commands import fastecb
 
@@ -56,13 +57,13 @@ def filled_in(sheet, count=None):
 
 def test_the_plan_is_printed_stored_and_kept(folders, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(timing, "measure", lambda config: timing.Costs(1, 1, 1))  # so the fewest steps
+    monkeypatch.setattr(costs, "of_stage", lambda *_: Cost(6, 1))  # so the fewest steps
     command = ["adapt", *folders, "--minutes", "1", *typed(TINY)]
     done = fastecb(capsys, *command)
-    assert done.status == 0 and "3 supervised steps, 17 of head start and no adaptation" in done.err
+    assert done.status == 0 and "3 supervised steps, 17 of distillation and no adaptation" in done.err
     assert "Without labels" in done.out and "runs/studio-to-my photos/model.safetensors" in done.out
     assert RunFolder("runs/studio-to-my photos").result()["selection"] == "coverage"
-    monkeypatch.delattr(timing, "measure")
+    monkeypatch.delattr(costs, "of_stage")
     for again in (command, ["train", "--config", "runs/studio-to-my photos/config.yaml"]):
         assert "has finished" in fastecb(capsys, *again).err
     assert "other settings" in fastecb(capsys, *command, "seed=2").err

@@ -3,14 +3,15 @@ import itertools
 import pytest
 
 from fastecb.engine.adapting import budget
-from fastecb.engine.adapting.timing import Costs
+from fastecb.engine.training.dry_run import Cost
 
-COSTS, WORK = Costs(0.02, 0.008, 0.028), budget.Work(3600, 93, 2700, 0, 12)
+COSTS, ADAPTING = budget.Costs(0.02, Cost(1.0, 0.008)), Cost(8.0, 0.028)
+WORK = budget.Work(3600, 2793, 36, 4750, 5120)
 PHOTOS = budget.rungs(300, None, None)
 
 
-def plan(minutes, ladder=PHOTOS, work=WORK):
-    return budget.choose_plan(ladder, ladder[2], COSTS, work, 60 * minutes)
+def plan(minutes, ladder=PHOTOS, work=WORK, adapting=lambda rung: ADAPTING):
+    return budget.choose_plan(ladder, ladder[2], COSTS, adapting, work, 60 * minutes)
 
 
 def test_more_time_never_gives_a_lesser_teacher():
@@ -20,11 +21,15 @@ def test_more_time_never_gives_a_lesser_teacher():
 
 @pytest.mark.parametrize(("minutes", "images"), list(itertools.product((8, 15, 90), (100, 2700))))
 def test_the_steps_fill_the_budget_and_no_more(minutes, images):
-    work = WORK._replace(to_read=images + 800, unlabeled=images)
+    work = WORK._replace(to_read=images + 800, target=images, scored=3 * images, scored_in_adaptation=images)
     found = plan(minutes, budget.rungs(300, budget.SMALL, 112), work)
-    seconds = work.to_read * COSTS.vit_reads + found.adapt_steps * budget.ecb_step(COSTS, work)
-    seconds += (found.warmup_steps + found.head_start_steps) * 36 * COSTS.cnn_learns
+    seconds = work.to_read * COSTS.reading + found.adapt_steps * ADAPTING.step
+    seconds += (found.warmup_steps + found.head_start_steps) * COSTS.distilling.step
     assert 0.75 < seconds * budget.OVERHEAD / (60 * minutes) <= 1
+
+
+def test_adaptation_is_timed_only_where_it_may_fit():
+    assert plan(10, adapting=pytest.fail).adapt_steps == 0 < plan(600).adapt_steps
 
 
 def test_small_images_are_not_enlarged_and_the_users_choices_stand():

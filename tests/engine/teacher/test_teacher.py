@@ -9,7 +9,6 @@ from sklearn.metrics import adjusted_mutual_info_score, roc_auc_score
 
 from fastecb.engine.teacher import neighbours, probe
 from fastecb.engine.teacher.clusters import adjusted_mutual_information, k_means
-from fastecb.engine.teacher.familiarity import strangeness
 from fastecb.engine.teacher.features import FeatureCache
 from fastecb.engine.teacher.labeling import label_target
 from fastecb.engine.teacher.probe import Labeled, Probe
@@ -110,7 +109,7 @@ def test_hard_images_of_known_classes_are_taught():
 def test_images_of_no_class_are_left_out(seed):
     target = blobs([20] * (CLASSES + 3), seed)
     found, is_unknown = label_target(task_for(target)), target.labels >= CLASSES
-    assert roc_auc_score(is_unknown, found.strangeness) > 0.99
+    assert roc_auc_score(is_unknown, found.open_set_scores) > 0.99
     assert found.is_far[is_unknown].double().mean() > 0.8 and not found.is_far[~is_unknown].any()
 
 
@@ -119,11 +118,6 @@ def test_a_tiny_or_uniform_target_gets_probabilities(features):
     found = label_target(task_for(Labeled(features, torch.zeros(len(features), dtype=torch.int64))))
     torch.testing.assert_close(found.probabilities.sum(1), torch.ones(len(features), dtype=torch.float64))
     assert not found.is_far.all()
-
-
-def test_strangeness_is_one_less_the_mean_of_the_three_nearest_cosines():
-    references = torch.stack([AXES[0], 5 * AXES[0], AXES[1], -AXES[0]])
-    assert strangeness(2 * AXES[[0, 2]], references).tolist() == pytest.approx([1 / 3, 1])
 
 
 def test_suggestions_go_to_the_large_groups_that_have_no_label():

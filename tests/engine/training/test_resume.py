@@ -45,6 +45,20 @@ def test_raising_adapt_steps_continues_a_finished_run(toy_config):
     assert_same_weights(whole, extended)
 
 
+def test_a_cosine_run_is_lengthened_only_from_the_end_of_its_warmup(toy_config):
+    cosine = {"optimizer.schedule": "cosine", "method.name": "ent", "model.vit": None}
+    train(toy_config(cosine | {"schedule.adapt_steps": 0}))
+    train(short := toy_config(cosine | {"schedule.adapt_steps": 2}))
+    with pytest.raises(InputError, match=r"learning rate jump.*warmup_from"):
+        train(toy_config(cosine))
+    advised, whole = (
+        toy_config(cosine | {"schedule.warmup_from": short.output}, "new"),
+        toy_config(cosine, "whole"),
+    )
+    train(advised), train(whole)
+    assert_same_weights(advised, whole)
+
+
 def test_a_borrowed_warmup_gives_the_run_made_alone(toy_config):
     lender, changes = toy_config({"schedule.adapt_steps": 0}, "lender"), {"method.tau_vit": 0.4}
     alone, borrower = (
