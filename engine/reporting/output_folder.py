@@ -66,7 +66,7 @@ class OutputFolder:
             ) from error
 
     def _unrecorded(self) -> set[str]:
-        """Format 1's reports kept no record. Their page was written last, and holds every figure."""
+        """Of a report that has no record. Its page was written last, and holds every figure."""
         page = self.path / PAGE
         if not page.is_file() or b'<p class="note">Made by fastecb ' not in (text := page.read_bytes()):
             return set()

@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.views import check_views
 from fastecb.engine.config.schema import Config, ExtraStage
 from fastecb.engine.methods.registry import find_class
 from fastecb.engine.stages.base import Stage
@@ -17,6 +18,11 @@ def outside_stage(config: Config, choice: ExtraStage) -> Stage:
     if choice["steps"] < 1 or kind.step is Stage.step or kind.phase != Stage.phase:
         raise InputError(
             f"{KEY}: {kind.__name__} must define `step`, take at least one, and keep its `phase`."
+        )
+    check_views(kind.drawing.views)
+    if "labeled" not in kind.drawing.views:
+        raise InputError(
+            f'{KEY}: every batch has the view "labeled", so {kind.__name__}.drawing must name it.'
         )
     known = [declared.name for declared in fields(kind.Settings)]
     if unknown := given.keys() - known:

@@ -10,7 +10,6 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, inheriting
 from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.evaluation.scoring import Evaluator
-from fastecb.engine.execution.declarations import is_of_base_module
 from fastecb.engine.execution.feeding import open_task_backend
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.tuning import tune
@@ -67,8 +66,6 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
             progress.warnings.append(message)
 
     learner = Learner(config, modules, world, {name: len(getattr(splits, name)) for name in SETS})
-    if progress.position == END_OF_WARMUP:  # which another method may have run
-        start.state = {key: value for key, value in start.state.items() if is_of_base_module(key)}
     learner.load(start.state)
     seconds, reserved = forecast(learner, splits, progress, warn)
     observer.note(f"This should take about {in_words(seconds)}, if the images keep up.")

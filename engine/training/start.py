@@ -1,7 +1,6 @@
 """Where a run starts: at its end, at a checkpoint, at another run's warm-up or at the beginning."""
 
 import json
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from fastecb.engine.config.schema import Config, Phase, differences, shaping, wi
 from fastecb.engine.distributed.world import World
 from fastecb.engine.models.building import build_modules, load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import MOMENTUM, Checkpoint
+from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.own_split import (
@@ -29,8 +28,6 @@ from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checks
 from fastecb.engine.runs.task import load_task
 from fastecb.engine.stages import needs_vit, vit_stays_frozen
 from fastecb.engine.teacher.teacher import Teacher
-
-_OF_THE_VIT = re.compile(rf"({re.escape(MOMENTUM)})?vit(_head)?\.")
 
 
 def open_task(folder: RunFolder, config: Config, world: World, observer: Observer) -> Splits:
@@ -117,6 +114,8 @@ def starting_point(
 ) -> Checkpoint:
     start = _stored_or_new(folder, config, splits, modules, observer)
     start.progress.adapt_steps = config.schedule.adapt_steps
+    if start.progress.position == END_OF_WARMUP:  # which another method may have run
+        start.state = {k: v for k, v in start.state.items() if k.partition(".")[0] in modules}
     if "vit" in modules and not within(start.state, "vit."):  # It has only taught so far.
         teacher = Teacher.of(config)
         teacher.verified(vit := teacher.network(), start.progress.teacher_checksum)
@@ -187,8 +186,6 @@ def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits, with_vit
             f"schedule.warmup_from: {lender.path} warmed up no ViT, as its method uses none, "
             "but this run needs one."
         )
-    if not with_vit:
-        start.state = {key: value for key, value in start.state.items() if not _OF_THE_VIT.match(key)}
     _check_same_settings(start.progress.settings, config, lender, "warmup")
     check_same_data(asdict(start.progress), splits, lender)
     start.progress.digests, start.progress.settings = digests_of(splits), _settings_of(config)
