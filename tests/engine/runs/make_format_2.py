@@ -25,6 +25,9 @@ PROJECT = "/project"
 
 HEAD_START = {"schedule.warmup_steps": 2, "schedule.head_start_steps": 3, "schedule.adapt_steps": 3}
 ADAMW = {"optimizer.rule": "adamw", "optimizer.schedule": "cosine", "optimizer.ramp": 0.3}
+# Spelt out, since AdamW now has other defaults.
+ADAMW |= {"optimizer.vit_lr": 1e-4, "optimizer.cnn_lr": 1e-3, "optimizer.head_lr": 1e-2}
+ADAMW |= {"optimizer.weight_decay": 5e-4}
 DROPOUT = {"model.cnn_kwargs.drop_rate": 0.2}
 # Each run's overrides, and where it was stopped.
 RUNS = {
