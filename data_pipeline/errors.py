@@ -4,7 +4,7 @@ import errno
 import re
 
 _HOST_EXHAUSTED = r"DefaultCPUAllocator|Cannot allocate memory|bad_alloc|Failed to allocate memory"
-_DEVICE_EXHAUSTED = r"out of memory|_ALLOC_FAILED|cudaErrorMemoryAllocation"
+_DEVICE_EXHAUSTED = r"out of memory|_ALLOC_FAILED|cudaErrorMemoryAllocation|Can't allocate"
 
 
 class InputError(Exception):

@@ -1,7 +1,6 @@
 """Files streamed through DALI, decoded and augmented at full size on the GPU."""
 
 import io
-import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -18,7 +17,7 @@ from fastecb.data_pipeline.backends.dali_graph import squares_graph, strong_inpu
 from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.errors import InputError
+from fastecb.data_pipeline.errors import InputError, exhausted_memory
 from fastecb.data_pipeline.images.reading import resize_side
 from fastecb.data_pipeline.images.survey import Survey
 from fastecb.data_pipeline.plan import Plan
@@ -140,7 +139,7 @@ class DaliBackend(Backend):
             except GeneratorExit:
                 runner.drain()
             except RuntimeError as error:
-                if not re.search("memory|alloc", str(error), re.IGNORECASE):
+                if not exhausted_memory(error):
                     self._name_undecodable(in_flight)
                 raise
         self._idle[batch_size, strong_views] = runner

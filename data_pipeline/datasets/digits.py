@@ -7,10 +7,9 @@ and labelled them), which are 8x8. `printed` is digits in matplotlib's fonts, on
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from fastecb.data_pipeline.atomic import creating_folder, discard_leftovers
+from fastecb.data_pipeline.datasets.derived import keep_whole
 
 DIGITS = "demo:digits"
 GRID = 8
@@ -30,15 +29,13 @@ FONT_PATTERNS = (
 
 def digits_folder(cache: Path) -> Path:
     """Plain folders for both domains, written on first use."""
-    folder = cache / "digits-1"
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / "digits-1.lock"):
-        if not folder.is_dir():
-            discard_leftovers(cache, folder.name)
-            with creating_folder(folder) as scratch:
-                _write_printed(scratch / "printed")
-                _write_handwritten(scratch / "handwritten")
-    return folder
+
+    def write(folder: Path) -> None:
+        _write_printed(folder / "printed")
+        _write_handwritten(folder / "handwritten")
+
+    keep_whole(cache / "digits-1", write)
+    return cache / "digits-1"
 
 
 def _save(cells: Image.Image, folder: Path, digit: int, name: str) -> None:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 Part = Literal["train", "validation", "test"]
 
 NO_CLASS = ""
-UNLABELED_NAMES = ("unlabeled", "unlabelled")
+_UNLABELED = re.compile(r"((un|not)(labell?ed|annotated)|nolabels?)(images|data)?")
 PARTS: dict[str, Part] = {
     "train": "train",
     "training": "train",
@@ -25,14 +25,23 @@ class Member(NamedTuple):
     name: str  # As an `Entry`'s.
     class_name: str
     part: Part = "train"
-    origin: str = ""
+    origin: str = ""  # The row or item that gave it, unless a folder did.
 
 
 class Domain(NamedTuple):
     path: Path
     members: list[Member]
     notes: list[str]  # What was left out.
-    is_table: bool = False
+    header: tuple[str, ...] = ()  # Its columns, if it has any.
+
+    @property
+    def is_table(self) -> bool:
+        return all(member.origin for member in self.members)
+
+
+def is_unlabeled(name: str) -> bool:
+    """Whether a folder's name or a label says that there is no label."""
+    return bool(_UNLABELED.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
 def folded(class_name: str) -> str:

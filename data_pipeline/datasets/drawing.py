@@ -1,11 +1,11 @@
 """From domains to a task: classes numbered, and shots and validation images drawn by seed."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fastecb.data_pipeline.datasets.domain import NO_CLASS, UNLABELED_NAMES, Domain, Member, folded
+from fastecb.data_pipeline.datasets.domain import Domain, Member, folded, is_unlabeled
+from fastecb.data_pipeline.datasets.labels import check_classes
 from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, Shots, left_out
 from fastecb.data_pipeline.errors import InputError
 
@@ -21,14 +21,21 @@ def training_part(source: Domain) -> Domain:
         kept_back = [member.name for member in members if member.part != "train"]
         notes = notes + left_out("a source's own validation and test images", kept_back)
         members = [member for member in members if member.part == "train"]
-    loose = [member for member in members if not member.class_name]
-    if loose and not source.is_table:
+    elif source.is_table:
         raise InputError(
-            f"{loose[0].name} is in no class folder. Source images go in {source.path}/<class>/."
+            f"{source.path} keeps every row for validation or test, and a source trains on neither. "
+            "To train on them all the same, set data.split_column=none, or pass one split of a data set."
         )
+    loose = [member for member in members if not member.class_name]
+    for member in loose:
+        if not member.origin and not any(map(is_unlabeled, member.name.split("/")[:-1])):
+            raise InputError(
+                f"{member.name} is in no class folder. Source images go in {source.path}/<class>/, "
+                "unless data.source names a table of their labels."
+            )
     if len(loose) == len(members):
-        raise InputError(f"{source.path} has no labels, which a source needs. See data.label_column.")
-    notes = notes + left_out("source images with no label", [member.origin for member in loose])
+        raise InputError(" ".join([f"{source.path} has no labels, which a source needs.", *notes]))
+    notes = notes + left_out("source images with no label", [one.origin or one.name for one in loose])
     return source._replace(members=[member for member in members if member.class_name], notes=notes)
 
 
@@ -53,9 +60,12 @@ def classes_of(sources: Sequence[Domain]) -> tuple[str, ...]:
 def draw_task(
     sources: Sequence[Domain], target: Domain, classes: tuple[str, ...], shots: Shots, seed: int
 ) -> Listing:
-    _check_target_classes(target, classes, [note for source in sources for note in source.notes])
+    check_classes(target, classes, [note for source in sources for note in source.notes])
     pool, given_validation, given_test = _target_parts(target.members)
     notes = [note for domain in (*sources, target) for note in domain.notes]
+    if shots and target.is_table and all(member.part != "train" for member in target.members):
+        notes.append(f"{target.path} keeps every row for validation or test, so no label is trained on.")
+        shots = 0
     if not shots:
         notes += left_out("validation images, as data.shots is 0", [m.name for m in given_validation])
         given_validation = []
@@ -73,7 +83,7 @@ def draw_task(
     if not unlabeled and shots == "all":
         unlabeled = [entry._replace(label=NO_LABEL) for entry in labeled]
     if not unlabeled:
-        where = "the table" if target.is_table else target.path / UNLABELED_NAMES[0]
+        where = "the table" if target.is_table else target.path / "unlabeled"
         raise InputError(
             f"data.shots={shots} takes every image in {target.path}, and leaves none to adapt on. "
             f"Lower it, or add unlabelled images to {where}."
@@ -118,19 +128,3 @@ def _by_class(members: Iterable[Member], classes: tuple[str, ...]) -> list[list[
 
 def _flat(members: Iterable[Member], classes: tuple[str, ...]) -> list[Entry]:
     return [entry for group in _by_class(members, classes) for entry in group]
-
-
-def _check_target_classes(target: Domain, classes: tuple[str, ...], source_notes: list[str]) -> None:
-    known = {NO_CLASS, *classes}
-    if stray := next((member for member in target.members if member.class_name not in known), None):
-        spellings = {folded(name): name for name in classes}
-        nearest = difflib.get_close_matches(folded(stray.class_name), spellings, n=1)
-        hint = f" (the nearest is {spellings[nearest[0]]})" if nearest else ""
-        unknown = f"{stray.class_name}, which is not one of the source's classes{hint}."
-        message = (
-            f"{stray.origin} has the label {unknown} Correct it, or leave the cell empty."
-            if target.is_table
-            else f"{target.path} has a folder {unknown} Rename or remove it, "
-            f"or move it into {target.path / UNLABELED_NAMES[0]} if its images have no labels."
-        )
-        raise InputError(" ".join([message, *source_notes]))

@@ -1,208 +1,233 @@
-"""A torch or Hugging Face data set, written once into the cache folder under a name made from its content."""
+"""Lists, arrays, DataFrames, and torch's and Hugging Face's data sets, as one example after another."""
 
-import csv
-import hashlib
-import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
-from numbers import Integral
+from numbers import Integral, Number, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
 from PIL import Image
 
-from fastecb.data_pipeline.atomic import creating_folder, discard_leftovers
-from fastecb.data_pipeline.datasets.columns import Columns
-from fastecb.data_pipeline.datasets.domain import NO_CLASS, PARTS, Domain, Member, Part
+from fastecb.data_pipeline.datasets.columns import Columns, Table, image_column, label_column, read_columns
+from fastecb.data_pipeline.datasets.domain import NO_CLASS, PARTS, Part
 from fastecb.data_pipeline.datasets.listing import NO_LABEL
-from fastecb.data_pipeline.datasets.locating import STORED, STORED_TABLE, Locator
+from fastecb.data_pipeline.datasets.torch_datasets import class_names, loading_as_seen
+from fastecb.data_pipeline.datasets.walking import is_image_name, is_junk
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.arrays import Array, to_pillow
 
-_IMAGE_KEYS = ("image", "img")
-_LABEL_KEYS = ("label", "labels", "class", "category")
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_NAME = "the data set"
+Names = Mapping[int, str] | None
+ByColumn = Mapping[str, dict[int, str]]
 
 
 class Example(NamedTuple):
     image: bytes | Image.Image  # A file's content, or pixels.
-    class_name: str
+    label: str
     part: Part
 
 
-def is_dataset(value: Any, *, or_list: bool = True) -> bool:
-    if isinstance(value, torch.utils.data.Dataset) or hasattr(value, "column_names"):  # Hugging Face's
-        return True
+def is_dataset(value: Any) -> bool:
     is_collection = hasattr(value, "__getitem__") or hasattr(value, "__iter__")
-    return or_list and is_collection and not isinstance(value, str | bytes | os.PathLike)
+    return is_collection and not isinstance(value, str | bytes | os.PathLike)
 
 
-def store_dataset(dataset: Any, folder: Path, columns: Columns) -> str:
-    """The name under which it serves as a domain."""
-    if isinstance(dataset, Iterator):
-        raise InputError("A data set must be readable twice, and an iterator is not: make a list of it.")
-    digest = _digest(_examples(dataset, columns))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{digest}.lock"):
-            if not (folder / digest).is_dir():
-                discard_leftovers(folder, digest)
-                with creating_folder(folder / digest) as scratch:
-                    if _digest(_written(_examples(dataset, columns), scratch)) != digest:
-                        raise InputError(
-                            "The data set gives other images each time it is read. "
-                            "Remove its random transforms and shuffling: fastecb does both itself."
-                        )
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}. Set data.cache_dir.") from error
-    return STORED + digest
+def as_domains(value: Any) -> list[Any]:
+    """A list may be of domains, or be itself a data set."""
+
+    def is_domain(one: Any) -> bool:
+        if isinstance(one, str | int | os.PathLike):
+            return not is_image_name(str(one))
+        return (
+            isinstance(one, torch.utils.data.Dataset)
+            or hasattr(one, "column_names")
+            or hasattr(one, "columns")
+        )
+
+    is_several = isinstance(value, list | tuple) and value and all(map(is_domain, value))
+    return list(value) if is_several else [value]
 
 
-def read_stored(locator: Locator, name: str) -> Domain:
-    folder = locator.domain(name)
-    if not (folder / STORED_TABLE).is_file():
-        raise InputError(f"{name} is no longer in {folder.parent}: give the data set to fastecb.train again.")
-    with (folder / STORED_TABLE).open(encoding="utf-8", newline="") as table:
-        members = [
-            Member(f"{name}/{file}", class_name, PARTS[part], f"item {index} of {name}")
-            for index, (file, class_name, part) in enumerate(csv.reader(table))
-        ]
-    return Domain(folder, members, [], is_table=True)
+class Examples:
+    """It can be read many times. Items with keys are read as a table's rows are."""
 
-
-def _digest(examples: Iterator[Example]) -> str:
-    digest, count = hashlib.sha256(), 0
-    for image, class_name, part in examples:
-        if isinstance(image, bytes):
-            content, form = image, None
-        else:
-            content = image.tobytes()
-            shown = (image.getpalette(), image.info.get("transparency"), image.info.get("exif"))
-            form = (image.mode, image.size, *shown)
-        digest.update(repr((len(content), form, class_name, part)).encode())
-        digest.update(content)
-        count += 1
-    if not count:
-        raise InputError("The data set is empty.")
-    return digest.hexdigest()[:16]
-
-
-def _written(examples: Iterator[Example], folder: Path) -> Iterator[Example]:
-    with (folder / STORED_TABLE).open("w", encoding="utf-8", newline="") as table:
-        rows = csv.writer(table)
-        for index, example in enumerate(examples):
-            # Images are read by their content, whatever their suffix.
-            name, image = f"{index // 1000:06d}/{index:09d}.png", example.image
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(image if isinstance(image, bytes) else _encoded(image))
-            rows.writerow((name, example.class_name, example.part))
-            yield example
-
-
-def _encoded(image: Image.Image) -> bytes:
-    """Without loss, and with what says which way is up."""
-    stream = io.BytesIO()
-    options = {"exif": image.info["exif"]} if "exif" in image.info else {}
-    image.save(stream, "PNG" if image.mode in _PNG_MODES else "TIFF", compress_level=1, **options)
-    return stream.getvalue()
-
-
-def _examples(dataset: Any, columns: Columns, part: Part = "train") -> Iterator[Example]:
-    if isinstance(dataset, Mapping):  # a DatasetDict
-        for name, split in dataset.items():
+    def __init__(self, dataset: Any, columns: Columns, root: Path, bit_depth: int | None) -> None:
+        self._columns, self._root, self._bit_depth = columns, root, bit_depth
+        self._splits: list[tuple[Part, Any]] = []
+        for name, split in dataset.items() if isinstance(dataset, Mapping) else [("train", dataset)]:
             if str(name).lower() not in PARTS:
                 raise InputError(f"The data set's split {name} is not train, validation or test: pass one.")
-            yield from _examples(split, columns, PARTS[name.lower()])
-        return
+            self._splits.append((PARTS[name.lower()], _readable(split)))
+        self.header: list[str] = []
+        self.declared: set[str] = set()  # The classes that it lists.
+        self.as_read: list[tuple[str, Part]] = []
+        self._cells: list[dict[str, str]] = []
+        self._keys: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._image_key = ""
+
+    def __iter__(self) -> Iterator[Example]:
+        self.as_read, self._cells = [], []
+        for part, dataset in self._splits:
+            own, names = class_names(dataset), _class_labels(dataset)
+            self.declared.update(name for some in (own or {}, *names.values()) for name in some.values())
+            for index, item in enumerate(_items(loading_as_seen(dataset, self._bit_depth))):
+                try:
+                    image, label, cells = self._parts_of(item, own, names)
+                    if own and (is_junk(label) or re.match(r"\.\D\w", label)):  # a folder that is no class
+                        continue
+                    example = Example(self._image(image), label, part)
+                except (InputError, OSError) as error:
+                    raise InputError(f"Item {index} of the data set: {error}") from error
+                self.as_read.append((label, part))
+                self._cells.append(cells)
+                yield example
+
+    def _parts_of(self, item: Any, own: Names, names: ByColumn) -> tuple[Any, str, dict[str, str]]:
+        """Its image, its label and its cells."""
+        if isinstance(item, tuple | list):
+            return item[0], _label(item[1] if item[1:] else None, own), {}
+        if not isinstance(item, Mapping) or item.keys() == {"bytes", "path"}:
+            return item, NO_CLASS, {}
+        if tuple(item) not in self._keys:
+            self._keys[tuple(item)] = self._choose_keys(item, names)
+        image_key, label_key = self._keys[tuple(item)]
+        label = _label(item.get(label_key), names.get(label_key, own))
+        cells = {str(key): label if key == label_key else _cell(item[key], names.get(key)) for key in item}
+        return item[image_key], label, cells | {str(image_key): ""}
+
+    def labels_and_parts(self) -> tuple[list[tuple[str, Part]], list[str]]:
+        """After a reading: with what its other columns say, and notes on those that say nothing."""
+        if not self.header:
+            return self.as_read, []
+        rows = [[cells.get(key, "") for key in self.header] for cells in self._cells]
+        table = Table(_NAME, self.header, rows, [f"item {index}" for index in range(len(rows))])
+        labels, parts, notes = read_columns(table, self.header.index(self._image_key), self._columns)
+        read = zip(self.as_read, labels, parts, strict=True)
+        final = [(own or label, part if split == "train" else split) for (own, split), label, part in read]
+        return final, notes
+
+    def _choose_keys(self, item: Mapping[Any, Any], names: ByColumn) -> tuple[Any, Any]:
+        """Of the image and the label. An item may lack the second."""
+        keys, table = list(item), Table(_NAME, list(map(str, item)), [], [])
+        holding = [column for column, value in enumerate(item.values()) if _is_image(value)]
+        if not (holding := holding + [c for c in table.named(self._columns.image) if c not in holding]):
+            raise InputError(f"none of its columns holds an image: {table.shown(range(len(keys)))}.")
+        usual = [c for c in holding if keys[c] in ("image", "img") and not self._columns.image]
+        image = image_column(table, usual or holding, self._columns)
+        label = label_column(table, self._columns, (c for c in range(len(keys)) if c != image))
+        typed = [c for c, key in enumerate(keys) if key in names and set(names[key].values()) - set(PARTS)]
+        if label is None and typed:
+            label = table.only(typed, "label")
+            self._columns = self._columns._replace(label=table.header[label])
+        self.header += [name for name in table.header if name not in self.header]
+        self._image_key = table.header[image]
+        return keys[image], None if label is None else keys[label]
+
+    def _image(self, value: Any) -> bytes | Image.Image:
+        if isinstance(value, Mapping):  # Hugging Face's image, not yet decoded
+            value = value.get("bytes") or value.get("path")
+            if isinstance(value, str) and "://" in value:  # as in an archive
+                import fsspec
+
+                with fsspec.open(value) as file:
+                    value = file.read()
+        if isinstance(value, str | os.PathLike):
+            path = Path(value).expanduser()
+            return (path if path.exists() else self._root / path).read_bytes()
+        if isinstance(value, bytes | Image.Image):
+            return value
+        if not isinstance(value, Array):
+            raise InputError(
+                f"expected a Pillow image, a path, a tensor or an array, not {type(value).__name__}."
+            )
+        return to_pillow(value, self._bit_depth, "its image")
+
+
+def _is(feature: Any, kind: str) -> bool:
+    """Without importing Hugging Face's package."""
+    return type(feature).__name__ == kind
+
+
+def _class_labels(dataset: Any) -> ByColumn:
     features = getattr(dataset, "features", None)
-    features = features if isinstance(features, Mapping) else {}
-    for key, feature in features.items():
-        if type(feature).__name__ == "Image":  # The files' own bytes are smaller, and quicker to get.
-            dataset = dataset.cast_column(key, type(feature)(decode=False))
-    names = _class_names(dataset)
-    for index, item in enumerate(_items(dataset)):
-        image, label = item, None
-        if isinstance(item, Mapping):
-            image_key, label_key = _keys(item, features, columns)
-            image, label = item[image_key], item.get(label_key)
-            names = getattr(features.get(label_key), "names", names)
-        elif isinstance(item, tuple | list):
-            image, label = item[0], item[1] if len(item) > 1 else None
-        try:
-            yield Example(_image(image), _class_name(label, names), part)
-        except (InputError, OSError) as error:
-            raise InputError(f"Item {index} of the data set: {error}") from error
+    columns = features.items() if isinstance(features, Mapping) else ()
+    return {key: dict(enumerate(feature.names)) for key, feature in columns if _is(feature, "ClassLabel")}
 
 
-def _items(dataset: Any) -> Iterator[Any]:
-    if hasattr(dataset, "__iter__"):
-        return iter(dataset)
-    if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
-        return (dataset[index] for index in range(len(dataset)))
-    raise InputError(
-        f"A domain is a folder's or a table's name, or a data set, not {type(dataset).__name__}."
-    )
+def _items(dataset: Any) -> Iterable[Any]:
+    return dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
 
 
-def _class_names(dataset: Any) -> Sequence[str] | None:
-    if isinstance(dataset, torch.utils.data.Subset):
-        return _class_names(dataset.dataset)
-    if isinstance(dataset, torch.utils.data.ConcatDataset):
-        first, *others = map(_class_names, dataset.datasets)
-        if any(names != first for names in others):
-            raise InputError("The parts of a ConcatDataset have different classes: pass them as a list.")
-        return first
-    return getattr(dataset, "classes", None)
-
-
-def _keys(item: Mapping[str, Any], features: Mapping[str, Any], columns: Columns) -> tuple[str, str]:
-    """Of the image and the label. An item may lack the second."""
-
-    def choose(wanted: str | None, kind: str, usual: tuple[str, ...], setting: str, needed: bool) -> str:
-        typed = [key for key, feature in features.items() if type(feature).__name__ == kind]
-        found = [wanted] if wanted else [key for key in usual if key in item] or typed
-        if len(found) == 1 and found[0] in item:
-            return found[0]
-        if needed:
-            raise InputError(f"Set {setting} to one of the data set's columns: {', '.join(item)}.")
-        return ""
-
-    image = choose(columns.image, "Image", _IMAGE_KEYS, "data.image_column", True)
-    return image, choose(columns.label, "ClassLabel", _LABEL_KEYS, "data.label_column", len(item) > 1)
-
-
-def _image(value: Any) -> bytes | Image.Image:
-    if isinstance(value, Mapping):  # Hugging Face's image, not yet decoded
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, str | os.PathLike):
-        return Path(value).read_bytes()
-    if isinstance(value, bytes | Image.Image):
-        return value
-    if not isinstance(value, Array):
+def _readable(dataset: Any) -> Any:
+    """As something that gives the same items at every reading."""
+    if isinstance(dataset, zip):
+        return list(dataset)
+    if isinstance(dataset, Iterator):
+        raise InputError("A data set must be readable twice, and an iterator is not: make a list of it.")
+    if hasattr(dataset, "columns") and hasattr(dataset, "to_dict") and not hasattr(dataset, "column_names"):
+        rows = dataset.to_numpy(object)  # of a DataFrame
+        return [dict(zip(dataset.columns, row, strict=True)) for row in rows]
+    if isinstance(dataset, tuple) and len(dataset) == 2 and _are_images_and_labels(*dataset):
+        images, labels = dataset
+        if len(images) != len(labels):
+            raise InputError(f"The data set has {len(images)} images, but {len(labels)} labels.")
+        return list(zip(images, labels, strict=True))
+    # A transform expects its images decoded.
+    if hasattr(dataset, "cast_column") and getattr(dataset, "format", {}).get("type") != "custom":
+        for key, feature in (dataset.features or {}).items():
+            if _is(feature, "Image"):  # The files' own bytes are smaller, and quicker to get.
+                dataset = dataset.cast_column(key, type(feature)(decode=False))
+    if not isinstance(dataset, Iterable | Sized):
         raise InputError(
-            f"expected a Pillow image, a path, a tensor or an array, but found {type(value).__name__}."
+            f"A domain is a folder's or a table's name, or a data set, not {type(dataset).__name__}."
         )
-    return to_pillow(value, None, "its image")
+    return dataset
 
 
-def _class_name(label: Any, names: Sequence[str] | None) -> str:
-    if isinstance(label, torch.Tensor | np.ndarray | np.generic):
+def _are_images_and_labels(images: Any, labels: Any) -> bool:
+    """As against two items."""
+    if not all(is_dataset(one) and hasattr(one, "__len__") for one in (images, labels)):
+        return False
+    return all(map(_is_image, images)) and not any(map(_is_image, labels))
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return is_image_name(str(value)) or os.path.isfile(value)  # noqa: PTH113 (which never raises)
+    if isinstance(value, Array):
+        return value.ndim == 2 or (value.ndim == 3 and min(value.shape) <= 4)
+    return isinstance(value, bytes | Image.Image) or (isinstance(value, Mapping) and "bytes" in value)
+
+
+def _scalar(value: Any) -> Any:
+    """As Python's own type, or None where pandas or numpy has a gap."""
+    if isinstance(value, Array | np.generic):
         with suppress(ValueError, RuntimeError):
-            label = label.item()
+            value = value.item()
+    if _is(value, "NAType") or (isinstance(value, Real) and value != value):
+        return None
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _cell(value: Any, names: Names) -> str:
+    value = _scalar(value)
+    if names and isinstance(value, int):
+        return names.get(value, "")
+    if value is None:
+        return ""
+    return str(value).strip() if isinstance(value, str | Number) else type(value).__name__
+
+
+def _label(value: Any, names: Names) -> str:
+    label = _scalar(value)
     if isinstance(label, str):
         return label.strip()
-    if label is None:
+    if label is None or (isinstance(label, Integral) and label == NO_LABEL):
         return NO_CLASS
-    if (
-        not isinstance(label, Integral)
-        or label < NO_LABEL
-        or (names is not None and int(label) >= len(names))
-    ):
-        raise InputError(f"its label, {label!r}, is neither a class's name nor its number.")
-    if label == NO_LABEL:
-        return NO_CLASS
-    return str(label if names is None else names[int(label)])
+    if not isinstance(label, Integral) or int(label) < 0 or (names is not None and label not in names):
+        raise InputError(f"its label, {label!r}, is neither one class's name nor its number.")
+    return str(label) if names is None else names[int(label)]

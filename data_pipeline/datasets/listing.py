@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import dropwhile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fastecb.data_pipeline.atomic import replacing
-from fastecb.data_pipeline.datasets.text import read_text
+from fastecb.data_pipeline.datasets.text import encoded, read_text
 from fastecb.data_pipeline.datasets.walking import is_image_name
 from fastecb.data_pipeline.errors import InputError
 
@@ -58,13 +58,14 @@ def left_out(what: str, names: Sequence[str]) -> list[str]:
     return [f"Left out, {what} ({len(names)}): {some_of(names)}."] if names else []
 
 
-def read_list(path: Path, shown: str = "") -> list[Entry]:
+def read_list(path: Path, shown: str = "", name_of: Callable[[str], str] = as_name) -> list[Entry]:
     lines = ((number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1))
     filled = dropwhile(lambda pair: _is_heading(pair[1]), (pair for pair in lines if not _is_blank(pair[1])))
     shown = shown or path.name
     parsed = [_parse(line, f"{shown} line {number}") for number, line in filled]
     if not parsed:
         raise InputError(f"The list {path} is empty: it has no line with an image's path.")
+    parsed = [(entry._replace(name=name_of(entry.name)), has_label) for entry, has_label in parsed]
     bare = [entry for entry, has_label in parsed if not has_label]
     if 0 < len(bare) < len(parsed):
         raise InputError(
@@ -83,9 +84,10 @@ def read_list(path: Path, shown: str = "") -> list[Entry]:
 
 
 def write_list(path: Path, entries: Iterable[Entry]) -> None:
-    lines = "".join(f"{entry.name} {entry.label}\n" for entry in entries)
+    # A name must not start as a comment does, or with a space.
+    lines = "".join(f"{'./' * e.name.startswith(('# ', ' '))}{e.name} {e.label}\n" for e in entries)
     with replacing(path) as scratch:
-        scratch.write_text(lines, encoding="utf-8", errors="surrogateescape")
+        scratch.write_bytes(encoded(lines))
 
 
 def _is_blank(line: str) -> bool:
@@ -101,11 +103,11 @@ def _is_heading(line: str) -> bool:
 def _parse(line: str, origin: str) -> tuple[Entry, bool]:
     *before, last = line.rsplit(maxsplit=1)
     if before and _LABEL.fullmatch(last) and not before[0].endswith((",", ";")):
-        return Entry(as_name(before[0]), int(last), origin), True
+        return Entry(before[0], int(last), origin), True
     if is_image_name(line.strip('"')):
-        return Entry(as_name(line), NO_LABEL, origin), False
+        return Entry(line, NO_LABEL, origin), False
     if match := _PUNCTUATED.fullmatch(line):
-        return Entry(as_name(match[1]), int(match[2]), origin), True
+        return Entry(match[1], int(match[2]), origin), True
     raise InputError(
         f"{origin}: expected an image's path, a space and its class number, but found {line[:200]!r}."
     )

@@ -2,11 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from fastecb.data_pipeline.datasets.drawing import VALIDATION_SHOTS
-from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, Shots, read_list, write_list
+from fastecb.data_pipeline.datasets.listing import (
+    NO_LABEL,
+    Entry,
+    Listing,
+    Shots,
+    as_name,
+    read_list,
+    write_list,
+)
 from fastecb.data_pipeline.datasets.numbering import check_numbering, check_range, class_names, usual_labels
 from fastecb.data_pipeline.errors import InputError
 
@@ -27,28 +36,35 @@ _LONGEST_STEM = 160
 
 
 def read_lists(
-    folder: Path, sources: Sequence[str], target: str, shots: Shots, *, compared: bool = True
+    folder: Path,
+    sources: Sequence[str],
+    target: str,
+    shots: Shots,
+    *,
+    compared: bool = True,
+    name_of: Callable[[str], str] = as_name,
 ) -> Listing:
     """Unless `compared`, lists that number the classes differently are taken as they are."""
     if not folder.is_dir():
         raise InputError(f"data.lists: {folder} is not a folder.")
+    read, read_if_there = partial(_read, folder, name_of), partial(_read_if_there, folder, name_of)
     if _has_source_list(folder, "+".join(sources)):  # as a run saves its several sources
         sources = ["+".join(sources)]
     # With no shots, a run that was given a sheet of labels still saves a labelled list.
     has_shots = bool(shots or _find(folder, target, _LABELED.format(0)))
-    each_source = [_read(folder, name, *((_SOURCE,) if has_shots else _UDA_SOURCE)) for name in sources]
+    each_source = [read(name, *((_SOURCE,) if has_shots else _UDA_SOURCE)) for name in sources]
     labeled: list[Entry] = []
     validation: list[Entry] = []
     if has_shots:
-        labeled = _read(folder, target, _LABELED.format(shots))
-        unlabeled = _read(folder, target, _UNLABELED.format(shots))
-        validation = _read_if_there(folder, target, _VALIDATION)
-        test = _read_if_there(folder, target, _TEST.format(shots)) or unlabeled
+        labeled = read(target, _LABELED.format(shots))
+        unlabeled = read(target, _UNLABELED.format(shots))
+        validation = read_if_there(target, _VALIDATION)
+        test = read_if_there(target, _TEST.format(shots)) or unlabeled
     else:
-        unlabeled = _read(folder, target, *_UDA_TARGET)
+        unlabeled = read(target, *_UDA_TARGET)
         is_domainnets = _find(folder, target, *_UDA_TARGET) == _find(folder, target, _DOMAINNET_TRAIN)
         tests = (_MINI_TEST, _DOMAINNET_TEST) if is_domainnets else (_MINI_TEST,)
-        test = _read_if_there(folder, target, *tests) or unlabeled
+        test = read_if_there(target, *tests) or unlabeled
 
     source = [entry for entries in each_source for entry in entries]
     for entry in (*source, *labeled, *validation):
@@ -107,20 +123,20 @@ def _find(folder: Path, domain: str, *patterns: str) -> Path | None:
     return next((path for path in paths if os.path.lexists(path)), None)
 
 
-def _read_if_there(folder: Path, domain: str, *patterns: str) -> list[Entry]:
+def _read_if_there(folder: Path, name_of: Callable[[str], str], domain: str, *patterns: str) -> list[Entry]:
     path = _find(folder, domain, *patterns)
     if path is None:
         return []
     if path != folder / _VISDA.format(domain):
-        return read_list(path)
+        return read_list(path, name_of=name_of)
     entries, prefix = read_list(path, _VISDA.format(domain)), f"{os.path.normpath(domain)}/"
     if all(entry.name.startswith((prefix, "/")) for entry in entries):
         return entries
     return [entry._replace(name=prefix + entry.name) for entry in entries]
 
 
-def _read(folder: Path, domain: str, *patterns: str) -> list[Entry]:
-    if entries := _read_if_there(folder, domain, *patterns):
+def _read(folder: Path, name_of: Callable[[str], str], domain: str, *patterns: str) -> list[Entry]:
+    if entries := _read_if_there(folder, name_of, domain, *patterns):
         return entries
     names = [pattern.format(domain) for pattern in patterns]
     present = sorted(path.name for path in folder.glob("*.txt"))

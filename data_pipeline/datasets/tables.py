@@ -1,32 +1,40 @@
-"""A domain given as a table: a column of image paths and one of labels, as spreadsheets save them."""
+"""A domain given as a table of images and labels, as spreadsheets and labelling tools save them."""
 
 import csv
 import io
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fastecb.data_pipeline.datasets.columns import Columns, choose_columns
-from fastecb.data_pipeline.datasets.domain import NO_CLASS, PARTS, UNLABELED_NAMES, Domain, Member, folded
-from fastecb.data_pipeline.datasets.folders import WRAPPER, present_in
-from fastecb.data_pipeline.datasets.listing import as_name, composed, left_out
+from fastecb.data_pipeline.datasets.columns import (
+    IMAGE_HEADER,
+    LABEL_HEADERS,
+    Columns,
+    Table,
+    image_column,
+    plain,
+    read_columns,
+)
+from fastecb.data_pipeline.datasets.domain import Domain, Member
+from fastecb.data_pipeline.datasets.labels import with_class_names
+from fastecb.data_pipeline.datasets.listing import left_out
 from fastecb.data_pipeline.datasets.locating import Locator
+from fastecb.data_pipeline.datasets.table_paths import Finder
 from fastecb.data_pipeline.datasets.text import read_text
 from fastecb.data_pipeline.datasets.walking import is_image_name
 from fastecb.data_pipeline.errors import InputError
 
 DELIMITERS = ",;\t|"
 SAMPLED_ROWS = 200
-# What tools and people write for a missing label, though each could be a class.
-_PLACEHOLDERS = ("na", "n/a", "#n/a", "<na>", "nan", "null", "-", "–", "—", "?", "-1")  # noqa: RUF001
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _FILE_NAME = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{1,2}")
-# pandas writes whole numbers so once their column has a gap.
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
+
+
+class NoImages(InputError):
+    """The table is about something else."""
 
 
 class Row(NamedTuple):
@@ -34,30 +42,44 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_table(locator: Locator, name: str, columns: Columns) -> Domain:
+def read_table(
+    locator: Locator, name: str, columns: Columns, classes: Collection[str] = (), *, typed: bool = False
+) -> Domain:
     """In the order that the same images would have in folders, whatever the order of the rows."""
     path = locator.domain(name)
     if not path.is_file():
-        raise InputError(f"There is no table {path}. {present_in(locator.root)}")
-    header, rows = _header_and_rows(path)
-    image, label, part = choose_columns(path, header, [row.cells for row in rows], columns)
-    strays = [f"{name} line {row.line}" for row in rows if not is_image_name(row.cells[image])]
-    rows = [row for row in rows if is_image_name(row.cells[image])]
-    base = _base(locator, path, [as_name(row.cells[image]) for row in rows[:SAMPLED_ROWS]])
+        raise InputError(f"There is no table {path}. {locator.present()}")
+    text, finder = read_text(path), Finder(locator, path)
+    rows = list(_rows(text, _delimiter(text, path), path))
+    # Only a search on disk tells an id from any other cell.
+    has_suffixes = any(is_image_name(cell) for row in rows for cell in row.cells)
+    is_known = cache(finder.knows)
+    whole = _table(name, rows, is_image_name if has_suffixes else is_known, path)
+    image = image_column(whole, _holding_images(whole, is_known, columns), columns)
+
+    cells = whole.cells(image)
+    base, notes = finder.base([cell for cell in cells[:: -(-len(cells) // SAMPLED_ROWS)] if cell])
+    are_ids = not any(map(is_image_name, cells))
+    table, names, strays = Table(name, whole.header, [], []), [], []
+    for cell, row, origin in zip(cells, whole.rows, whole.origins, strict=True):
+        found = finder.find(base, cell)
+        if (
+            found or is_image_name(cell) or (are_ids and re.search("[0-9]", cell))
+        ):  # One that is missing is named when it is read.
+            names.append(found or finder.name(base, cell))
+            table.rows.append(row)
+            table.origins.append(origin)
+        else:
+            strays.append(origin)
+    labels, parts, unused = read_columns(table, image, columns, classes)
+    notes += left_out("rows that name no image", strays) + unused
+    domain = Domain(path, list(map(Member, names, labels, parts, table.origins)), notes, tuple(table.header))
+    domain = with_class_names(domain, classes, typed=typed)
 
     members: dict[str, Member] = {}
-    for line, cells in rows:
-        origin = f"{name} line {line}"
-        member = Member(
-            _under_root(locator.root, base, as_name(cells[image])),
-            NO_CLASS if label is None else _class_name(cells[label], origin),
-            "train" if part is None else PARTS.get(cells[part].lower(), "train"),
-            origin,
-        )
+    for member in domain.members:
         members[member.name] = _reconciled(members.get(member.name, member), member)
-    _check_spellings(members)
-    ordered = sorted(members.values(), key=lambda member: member.name.split("/"))
-    return Domain(path, ordered, left_out("rows that name no image of a known suffix", strays), is_table=True)
+    return domain._replace(members=sorted(members.values(), key=lambda member: member.name.split("/")))
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
@@ -84,24 +106,24 @@ def _delimiter(text: str, path: Path) -> str:
     return max(DELIMITERS, key=fit)
 
 
-def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
-    """All of one width. The header is blank where the table has none."""
-    text = read_text(path)
-    rows = list(_rows(text, _delimiter(text, path), path))
+def _table(name: str, rows: list[Row], names_image: Callable[[str], bool], path: Path) -> Table:
+    """The rows below the header, all of one width."""
     for line, cells in rows:
         if any("\n" in cell and re.search(r"\.(jpe?g|png)\b", cell, re.I) for cell in cells):
             raise InputError(f"{path.name} line {line}: a cell runs over other rows. Is a quote left open?")
-    first = next((index for index, row in enumerate(rows) if any(map(is_image_name, row.cells))), None)
+    searched = rows if names_image is is_image_name else rows[:SAMPLED_ROWS]
+    first = next((index for index, row in enumerate(searched) if any(map(names_image, row.cells))), None)
     if first is None:
-        raise InputError(f"{path} has no column of image paths, such as photos/001.jpg.")
+        raise NoImages(f"{path} has no column of image paths, such as photos/001.jpg, or of their ids.")
     # Rows for files of an unknown suffix may come before it, and are no header.
     while first and _filled(above := rows[first - 1].cells) > 1 and any(map(_FILE_NAME.fullmatch, above)):
         first -= 1
-    # A title fills one cell. Above that the fullest row is the header, and of equals the nearest.
-    header = max((row.cells for row in reversed(rows[:first])), key=_filled, default=[])
-    if _filled(header) < min(2, _filled(rows[first].cells) - (len(header) > 1 and not header[0])):
-        header = []
-    rows = [row for row in rows[first:] if row.cells != header]
+    # A title fills one cell. The header has a usual word, or else is the fullest and nearest row.
+    fewest = min(2, _filled(rows[first].cells))
+    headers = [i for i in range(first) if _filled(rows[i].cells) + (rows[i].cells[:1] == [""]) >= fewest]
+    at = max(headers, key=lambda i: (_has_usual_word(rows[i].cells), _filled(rows[i].cells), i), default=None)
+    header = [] if at is None else rows[at].cells
+    rows = [row for row in rows[first if at is None else at + 1 :] if row.cells != header]
     width = len(header) or max(len(row.cells) for row in rows)
     for line, cells in rows:
         if any(cells[width:]):
@@ -109,45 +131,31 @@ def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
                 f"{path.name} line {line} has {len(cells)} cells, but the header has {width}. "
                 "Put quotes around a cell that holds the delimiter."
             )
-        cells[:] = (cells + [""] * width)[:width]
-    return header or [""] * width, rows
+    padded = [(row.cells + [""] * width)[:width] for row in rows]
+    return Table(name, header or [""] * width, padded, [f"{name} line {row.line}" for row in rows])
 
 
 def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _base(locator: Locator, table: Path, sample: list[str]) -> str:
-    """The folder that the table's paths start from."""
-    candidates = (locator.root, table.parent, table.with_suffix(""), table.parent / WRAPPER)
-    found = {
-        str(base): sum(locator.image(_under_root(locator.root, str(base), name)).exists() for name in sample)
-        for base in candidates
-    }
-    best, *rivals = (base for base, count in found.items() if count == max(found.values()))
-    for rival in rivals if found[best] else ():
-        for one, other in ((Path(best, name), Path(rival, name)) for name in sample):
-            if one.exists() and other.exists() and not one.samefile(other):
-                raise InputError(
-                    f"{table} could mean {one} or {other}. Give its paths in full, or from data.root."
-                )
-    return best
+def _has_usual_word(cells: list[str]) -> bool:
+    return any(pattern.fullmatch(plain(cell)) for cell in cells for pattern in (IMAGE_HEADER, *LABEL_HEADERS))
 
 
-def _under_root(root: Path, base: str, name: str) -> str:
-    """Relative where it can be, so that the data may move."""
-    path = os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
-    return path.removeprefix(f"{os.path.normpath(root)}/")
-
-
-def _class_name(cell: str, origin: str) -> str:
-    name = whole[1] if (whole := _WHOLE_NUMBER.fullmatch(cell)) else composed(" ".join(cell.split()))
-    if name.lower() in _PLACEHOLDERS or _SPREADSHEET_ERROR.fullmatch(name):
-        raise InputError(
-            f"{origin}: the label {cell!r} could be a class or a missing label. "
-            "Leave the cell empty if the image has none, or else rename the class."
+def _holding_images(table: Table, is_known: Callable[[str], bool], wanted: Columns) -> list[int]:
+    """Columns of paths or, where there are none, of ids."""
+    columns, named = range(len(table.header)), table.named(wanted.image)
+    counts = [sum(map(is_image_name, table.cells(column))) for column in columns]
+    if any(counts[column] for column in named or columns):
+        return (
+            named
+            or [c for c in columns if 2 * counts[c] > len(table.rows)]
+            or [c for c in columns if counts[c]]
         )
-    return NO_CLASS if name.lower() in UNLABELED_NAMES else name
+    # Numbered classes may name files too, but they name few.
+    counts = [sum(map(is_known, set(table.cells(column)[:SAMPLED_ROWS]))) for column in columns]
+    return [c for c in columns if counts[c] and (c in named or 2 * counts[c] > max(counts))]
 
 
 def _reconciled(first: Member, again: Member) -> Member:
@@ -159,15 +167,3 @@ def _reconciled(first: Member, again: Member) -> Member:
             f"but {first.class_name} on {first.origin}."
         )
     return first if first.class_name else again
-
-
-def _check_spellings(members: dict[str, Member]) -> None:
-    examples = {member.class_name: member for member in reversed(members.values())}
-    spelt: dict[str, Member] = {}
-    for name, member in examples.items():
-        other = spelt.setdefault(folded(name), member)
-        if other is not member:
-            raise InputError(
-                f"{member.origin} has the label {name}, but {other.origin} has {other.class_name}. "
-                "Spell one class in one way."
-            )

@@ -1,5 +1,7 @@
 """The text of a list or a table, however it was saved."""
 
+import codecs
+import re
 from pathlib import Path
 
 from fastecb.data_pipeline.errors import InputError
@@ -22,7 +24,19 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def encoded(text: str) -> bytes:
+    """What `read_text` reads back. A file's name may hold bytes that are no UTF-8, so that needs the mark."""
+    return text.encode("utf-8-sig" if re.search("[\udc80-\udcff]", text) else "utf-8", "surrogateescape")
+
+
+def unguarded(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running a cell as a formula."""
+    return cell[1:].replace("\\|", "|") if re.match(r"'\s*[-@+=|%]", cell) else cell
+
+
 def _decoded(content: bytes) -> str:
+    if content.startswith(codecs.BOM_UTF8):
+        return content.decode("utf-8-sig", "surrogateescape")
     from bs4.dammit import UnicodeDammit
 
     # A byte-order mark decides, and else the first of these that fits. Statistics misjudge short files.

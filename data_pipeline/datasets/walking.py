@@ -8,9 +8,15 @@ from typing import NamedTuple
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.formats import SUFFIXES
 
-JUNK = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+# What systems, file managers and network drives leave among a user's files.
+JUNK = (
+    *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "lost+found", "system volume information"),
+    *("$recycle.bin", "recycler", "@recycle", "#recycle", "network trash folder", "temporary items"),
+    *("@eadir", "@__thumb", "@tmp", "@transcode", "@recently-snapshot", "#snapshot", "~snapshot"),
+)
 # Among what is left out, these may hide images.
 DEAD_LINKS, UNLISTABLE = "dead links", "folders that cannot be listed"
+NOT_IMAGES = "files with no known image suffix"
 
 
 class Found(NamedTuple):
@@ -25,7 +31,7 @@ def is_image_name(name: str) -> bool:
 
 
 def is_junk(name: str) -> bool:
-    return name in JUNK
+    return name.lower() in JUNK
 
 
 def walk(folder: Path, is_junk: Callable[[str], bool] = is_junk) -> Found:
@@ -61,6 +67,6 @@ def _walk(
         elif is_image_name(name) and (is_dead or entry.is_file()):
             found.images.append(name)  # A dead one is refused when it is read, as any missing image is.
         else:
-            skip(DEAD_LINKS if is_dead else "files with no known image suffix", name)
+            skip(DEAD_LINKS if is_dead else NOT_IMAGES, name)
     if prefix and len(found.images) == before:
         skip("folders with no images", prefix)

@@ -9,12 +9,13 @@ from typing import Any
 from fastecb.data_pipeline.datasets.checking import check_images
 from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.digits import DIGITS, digits_folder
-from fastecb.data_pipeline.datasets.in_memory import is_dataset, store_dataset
+from fastecb.data_pipeline.datasets.in_memory import as_domains, is_dataset
 from fastecb.data_pipeline.datasets.listing import Listing
 from fastecb.data_pipeline.datasets.locating import Locator
 from fastecb.data_pipeline.datasets.sheet import with_sheet
 from fastecb.data_pipeline.datasets.sources import read_listing
 from fastecb.data_pipeline.datasets.splits import Splits, splits_of
+from fastecb.data_pipeline.datasets.stored import store_dataset
 from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress
 from fastecb.engine.config.schema import Config, DataConfig
@@ -41,7 +42,7 @@ def locator_of(data: DataConfig) -> Locator:
 
 
 def columns_of(data: DataConfig) -> Columns:
-    return Columns(data.image_column, data.label_column)
+    return Columns(data.image_column, data.label_column, data.split_column)
 
 
 def read_task(config: Config) -> Listing:
@@ -74,29 +75,22 @@ def load_task(
 
 def store_datasets(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The overrides that put a name in the place of each data set among `settings`, which are dotted."""
-    given = {key: _as_domains(settings[key]) for key in _DOMAIN_KEYS if key in settings}
+    given = {key: as_domains(settings[key]) for key in _DOMAIN_KEYS if key in settings}
     are_datasets = [is_dataset(domain) for domains in given.values() for domain in domains]
     if not any(are_datasets):
         return {}
     folder = _datasets_folder(settings.get("data.cache_dir"))
-    columns = Columns(settings.get("data.image_column"), settings.get("data.label_column"))
+    columns = Columns(*(settings.get(f"data.{role}_column") for role in Columns._fields))
+    reading = (as_path(settings.get("data.root")) or Path(), settings.get("data.bit_depth"))
     overrides: dict[str, Any] = {"data.lists": None}
     for key, domains in given.items():
-        names = [store_dataset(one, folder, columns) if is_dataset(one) else one for one in domains]
+        names = [store_dataset(one, folder, columns, *reading) if is_dataset(one) else one for one in domains]
         overrides[key] = names[0] if len(names) == 1 else names
     if all(are_datasets) and len(given) == len(_DOMAIN_KEYS):
         overrides["data.root"] = str(folder)
     elif not settings.get("data.root"):
         overrides["data.root"] = os.curdir
     return overrides
-
-
-def _as_domains(value: Any) -> list[Any]:
-    """A list may be of domains, or be itself a data set of (image, label) pairs."""
-    is_several = isinstance(value, list | tuple) and all(
-        isinstance(one, str | int | os.PathLike) or is_dataset(one, or_list=False) for one in value
-    )
-    return list(value) if is_several and value else [value]
 
 
 def _datasets_folder(cache_dir: str | None) -> Path:

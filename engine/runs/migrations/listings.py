@@ -9,7 +9,7 @@ from typing import Any
 
 from fastecb.data_pipeline.datasets.domain import NO_CLASS, Domain, Member
 from fastecb.data_pipeline.datasets.drawing import classes_of, draw_task, training_part
-from fastecb.data_pipeline.datasets.listing import Entry, Listing, as_name, composed
+from fastecb.data_pipeline.datasets.listing import Listing, as_name, composed
 from fastecb.data_pipeline.datasets.lists import read_lists
 from fastecb.data_pipeline.datasets.locating import Locator
 from fastecb.data_pipeline.datasets.walking import walk
@@ -60,9 +60,11 @@ def _as_format_2(run: Path, config: Config) -> Listing:
     if data.lists or record is None or not lists.is_dir():
         return read_task(config)
     shots = data.shots if any(lists.glob("labeled_target_images_*")) else 0
-    sets = read_lists(lists, data.sources, data.target, shots, compared=False)[1:6]
-    exact = {as_name(name): name for name in record.digest_of()}
-    saved: Any = [[Entry(exact.get(e.name, e.name), e.label) for e in entries] for entries in sets]
+    exact = set(record.digest_of())
+    saved: Any = read_lists(
+        lists, data.sources, data.target, shots, compared=False,
+        name_of=lambda written: written if written in exact else as_name(written),
+    )[1:6]  # fmt: skip
     with suppress(InputError):
         now = read_task(config)
         is_same = all([e[:2] for e in a] == [e[:2] for e in b] for a, b in zip(now[1:6], saved, strict=True))

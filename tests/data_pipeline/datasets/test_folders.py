@@ -1,3 +1,4 @@
+import re
 import shutil
 import unicodedata
 from collections import Counter
@@ -8,7 +9,8 @@ from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, DataConfig
 from fastecb.engine.runs.migrations.listings import reader_for
-from fastecb.engine.runs.task import list_task
+from fastecb.engine.runs.split_record import SplitRecord
+from fastecb.engine.runs.task import list_task, load_task
 from tests.data_pipeline.datasets.layouts import CLASSES, class_folders, described, touch
 
 
@@ -79,7 +81,7 @@ def test_classes_may_be_one_level_down_in_images(root):
 @pytest.mark.parametrize(
     ("moved", "to", "message"),
     [
-        ("b/class_001", "b/Class_001", r"Class_001.*nearest is class_001"),
+        ("b/class_001", "b/clas_001", r"clas_001.*nearest is class_001"),
         ("a/class_001/00000.jpg", "a/stray.jpg", r"stray\.jpg is in no class folder"),
         ("b", "target", "no folder .*b.*has: a, target"),
     ],
@@ -246,3 +248,39 @@ def test_a_run_of_format_1_reads_its_folders_as_it_did(tmp_path):
     splits = list_task(config, reader_for(tmp_path, 1))
     assert (splits.classes, len(splits.source)) == (("train", "val"), 24)
     assert splits.fingerprint() == "35776859638e1b38"  # as commit f331a90 gives it
+
+
+@pytest.mark.parametrize(
+    "name", ["_unlabeled", "no_label", "Not Labelled", "@Recycle", "#recycle", "$RECYCLE.BIN"]
+)
+def test_a_folder_that_is_no_class_is_unlabelled_or_passed_over(tmp_path, name):
+    class_folders(tmp_path, "a", "b", classes=(*CLASSES, name))
+    splits, is_junk = load_splits(tmp_path, None, "a", "b", 0, 1), name[0] in "@#$"
+    assert (splits.classes, len(splits.source), len(splits.test)) == (CLASSES, 12, 12)
+    assert (len(splits.unlabeled), name in str(splits.notes)) == ((12, False) if is_junk else (16, True))
+
+
+@pytest.mark.parametrize("shots", [0, 1, "all"])
+def test_a_run_of_format_2_keeps_the_images_and_labels_that_it_began_with(tmp_path, monkeypatch, root, shots):
+    config = Config(seed=1, data=DataConfig(root=str(root), source="a", target="b", shots=shots))
+    for domain in "ab":
+        (root / domain / "class_002").rename(root / domain / "no_label")
+    with monkeypatch.context() as patch:
+        patch.setattr("fastecb.data_pipeline.datasets.domain._UNLABELED", re.compile("unlabeled"))
+        began = load_task(config)
+        began.save_lists(tmp_path / "lists")
+        SplitRecord.of(began).write(tmp_path)
+        assert not load_task(config, read=reader_for(tmp_path, 2)).notes
+    assert load_task(config).fingerprint() != began.fingerprint()
+    resumed = load_task(config, read=reader_for(tmp_path, 2))
+    assert (described(resumed), resumed.fingerprint()) == (described(began), began.fingerprint())
+    assert "began with" in resumed.notes[0]
+
+
+def test_a_targets_folder_may_be_spelt_otherwise_than_its_class(tmp_path):
+    class_folders(tmp_path, "a", classes=("alarm_clock", "mug"))
+    class_folders(tmp_path, "b", classes=("Alarm Clock", "mug"))
+    splits = load_splits(tmp_path, None, "a", "b", 0, 1)
+    assert (
+        splits.test.labels.tolist() == [0] * 4 + [1] * 4 and "Alarm Clock as alarm_clock" in splits.notes[0]
+    )
