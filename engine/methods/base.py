@@ -31,7 +31,21 @@ class Copy(NamedTuple):
 
 
 class Method:
-    """Every method follows the same warm-up, so runs of different methods can share one."""
+    """An adaptation method: define `adapt`, and override the members below for whatever else it needs.
+
+    Every method follows the same warm-up, so runs of different methods can share one.
+
+    Args:
+        config: An instance of `Settings`, made from the run's `method.*` keys.
+
+    Example:
+        Saved as `mine.py`, this trains with `method.name=mine.py:Supervised`.
+
+        >>> class Supervised(Method):
+        ...     def adapt(self, step, batch):
+        ...         cnn = step.branches["cnn"]
+        ...         step.update("total", nn.functional.cross_entropy(cnn(batch.labeled), batch.labels), *cnn)
+    """
 
     # A dataclass. Its fields are the method's keys, which it reads from `self.config`.
     Settings: type[Any] = MethodConfig
@@ -42,11 +56,11 @@ class Method:
     random_draws = 0
     # Whether the labelled rows end with `batch.chosen_rows`: unlabelled images, for it to label itself.
     draws_chosen = False
-    # False spares the ViT's warm-up, unless a head start or the selection needs it.
+    # False spares the ViT's warm-up, unless distillation or the selection needs it.
     uses_vit = True
     # Whether a task with no labelled target images is refused.
     needs_shots = False
-    # Whether it gets no shots, and may `pause.ask` for as many labels instead.
+    # Active learning: whether it gets no shots, and may `pause.ask` for as many labels instead.
     asks_for_labels = False
     # The branch that is validated, selected and delivered. "a+b" delivers the mean of their probabilities.
     deployed = "cnn"
@@ -67,7 +81,7 @@ class Method:
         return {}
 
     def extra_modules(self, features: int, classes: int) -> dict[str, nn.Module]:
-        """Reached as `step.modules[name]`. They learn at the heads' rate."""
+        """Reached as `step.modules[name]`. They have the heads' learning rate."""
         return {}
 
     def state(self, sizes: Sizes) -> dict[str, torch.Tensor]:
@@ -79,24 +93,25 @@ class Method:
         return {}
 
     def adapt(self, step: Step, batch: Batch) -> None:
+        """One step: build each loss from `batch`, and pass it to `step.update`."""
         raise NotImplementedError
 
     def refresh_every(self, adapt_steps: int) -> int | None:
-        """Steps between pauses. There is always one before the first step."""
+        """Steps between calls of `refresh`. There is always one before the first step."""
         return None
 
     def pauses_before(self, step: int) -> bool:
-        """For pauses that come at no fixed interval."""
+        """For calls of `refresh` that come at no fixed interval."""
         every = self.refresh_every(self.adapt_steps)
         return step == 0 or (every is not None and step % max(every, 1) == 0)
 
     def refresh(self, pause: Pause) -> None:
-        """Work outside the step, such as a pass over the target."""
+        """The periodic hook: work outside the step, such as a pass over the target."""
 
     def sampling(self, pause: Pause) -> dict[DrawnSet, torch.Tensor]:
         """After each `refresh`, a weight per image for the sets that are not to be shuffled evenly."""
         return {}
 
     def rate_restarts(self) -> Iterable[int]:
-        """The steps at which the rates' schedule begins anew."""
+        """The steps at which the learning-rate schedule begins anew."""
         return ()

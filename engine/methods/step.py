@@ -78,7 +78,7 @@ class Step(Networks, Protocol):
 
 
 class Pause(Networks, Protocol):
-    """Between steps: the networks are in eval mode, no gradient is kept, and values may be read back."""
+    """What a periodic hook gets: networks in eval mode, no gradient kept, and values free to read back."""
 
     def over(self, images: SetName, read: Callable[[torch.Tensor], torch.Tensor] | Branch) -> torch.Tensor:
         """What `read` gives for the plain view of every image of a set, a row each and in order."""

@@ -25,7 +25,6 @@ from tests.engine import commands
 from tests.runs import Listener, assert_same_weights, final_state
 
 MEAN_TEACHER = toy.OUTSIDE_METHODS["mean_teacher"]
-# As the first release's manual has it.
 FIXMATCH = """
 from fastecb.data_pipeline.batch import Batch
 from fastecb.engine.methods.base import Method, Step
@@ -38,9 +37,9 @@ class FixMatch(Method):
     def adapt(self, step: Step, batch: Batch) -> None:
         views = batch.labeled, batch.weak, batch.strong
         labeled, weak, strong = step.cnn_head(step.cnn(*views)).split([len(v) for v in views])
-        lesson = pseudo_label_loss(strong, weak, self.config.tau_cnn)
-        step.record("kept/cnn_teaches", lesson.mask)
-        step.update("total", cross_entropy(labeled, batch.labels) + lesson.loss, step.cnn, step.cnn_head)
+        pseudo = pseudo_label_loss(strong, weak, self.config.tau_cnn)
+        step.record("kept/cnn_teaches", pseudo.mask)
+        step.update("total", cross_entropy(labeled, batch.labels) + pseudo.loss, step.cnn, step.cnn_head)
 """
 
 
