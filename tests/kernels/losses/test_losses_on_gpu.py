@@ -96,7 +96,7 @@ def test_two_streams_run_eagerly_and_replay_graphs_at_once(loss):
         assert_all_equal(result, own)
 
 
-def test_a_known_binary_is_not_reused_for_a_misaligned_tensor_or_with_a_stale_float():
+def test_a_misaligned_tensor_and_a_changed_float_are_read_rightly():
     inputs = inputs_for("pseudo_label_loss", "cuda", rows=32, classes=128)
     shifted = [
         remake(value, lambda x: x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)) for value in inputs
