@@ -121,11 +121,11 @@ def _kinds(declared: Field[Any]) -> tuple[Any, ...]:
 @cache
 def _validator(declared: Field[Any]) -> pydantic.TypeAdapter[Any]:
     low, high = declared.metadata.get("low"), declared.metadata.get("high")
-    ranged = {
+    ranged: dict[Any, Any] = {
         int: Annotated[int, pydantic.Field(ge=low, le=high)],
         float: Annotated[float, pydantic.Field(ge=low, le=high, allow_inf_nan=False)],
     }
-    kinds = (kind if low is None else ranged.get(kind, kind) for kind in _kinds(declared))
+    kinds: Any = (kind if low is None else ranged.get(kind, kind) for kind in _kinds(declared))
     return pydantic.TypeAdapter(reduce(or_, kinds))
 
 

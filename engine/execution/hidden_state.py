@@ -3,8 +3,9 @@
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -17,7 +18,8 @@ from fastecb.engine.execution.declarations import BASE_MODULES
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.base import Method
 
-DEEPEST = 8
+# A script's globals may hold its whole data set, so only the start and the top of a value are read.
+DEEPEST, DEEPEST_IN_GLOBALS, MOST_ITEMS, MOST_ELEMENTS = 8, 2, 256, 2**20
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -41,7 +43,8 @@ def _marks(learner: Learner) -> dict[str, object]:
     marks: dict[str, object] = {}
     for owner in set(type(method).__mro__) - set(Method.__mro__):
         places |= {f"{owner.__name__}.{name}": value for name, value in _own(owner).items()}
-        marks |= {name: _glance(value) for name, value in _own(sys.modules.get(owner.__module__)).items()}
+        for name, value in _own(sys.modules.get(owner.__module__)).items():
+            marks[name] = _mark(value, DEEPEST_IN_GLOBALS)
     marks |= {name: _mark(value, DEEPEST) for name, value in places.items()}
     marks |= {f"step.{name}": True for name in vars(learner.networks)}
     # What is saved may change, but only in place: a graph would go on reading the old tensor.
@@ -62,31 +65,25 @@ def _own(owner: object) -> dict[str, object]:
     return {name: value for name, value in found if name[:2] != "__" and name not in _MODULE_INTERNALS}
 
 
-def _glance(value: object) -> object:
-    """For a global, which may be a script's whole data set: reading it through would take too long."""
-    size = len(value) if isinstance(value, list | dict | set | deque) else None
-    return id(value), size, value._version if isinstance(value, torch.Tensor) else None
-
-
 def _mark(value: Any, depth: int) -> object:
     """Something that differs once `value` has changed."""
-    if isinstance(value, torch.Tensor):
-        raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    if isinstance(value, torch.Tensor) and not (value.is_meta or value.is_sparse or value.is_inference()):
+        raw = value.detach().reshape(-1)[:MOST_ELEMENTS].cpu().contiguous().view(torch.uint8)
         return id(value), value._version, _mark(raw.numpy(), 1)
     if isinstance(value, np.ndarray):
-        return zlib.crc32(value.tobytes())
+        return zlib.crc32(value.flat[: 8 * MOST_ELEMENTS].tobytes())
     if isinstance(value, np.random.Generator):
         return str(value.bit_generator.state)
     if isinstance(value, int | float | str | np.generic | None):
         return repr(value)
-    if not depth or isinstance(value, type | ModuleType | FunctionType):
+    if not depth or isinstance(value, type | ModuleType | FunctionType | torch.Tensor):
         return id(value)
     if isinstance(value, nn.Module):
         value = dict(value.named_parameters()) | dict(value.named_buffers()) | _own(value)
-    if isinstance(value, Mapping):
-        value = list(value.items())
+    if isinstance(value, dict):
+        return len(value), [(key, _mark(value[key], depth - 1)) for key in islice(value, MOST_ITEMS)]
     if isinstance(value, list | tuple | set | deque):
-        return [_mark(item, depth - 1) for item in value]
+        return len(value), [_mark(item, depth - 1) for item in islice(value, MOST_ITEMS)]
     # A library's own objects, such as a logger, keep caches that are no business of a checkpoint's.
     is_library = type(value).__module__.partition(".")[0] in ("logging", "triton", "typing", "builtins")
     return id(value) if is_library else _mark(getattr(value, "__dict__", id(value)), depth - 1)

@@ -13,6 +13,9 @@ from fastecb.engine.training.run import train
 
 QUEUE = []
 BANK = torch.zeros(3)
+COUNTS = {"steps": 0}
+# Untouched, so they must neither be refused nor break the check.
+BYSTANDERS = [torch.empty(1, device="meta"), torch.eye(2).to_sparse(), {"a": {"b": {"c": [1.5]}}}]
 
 
 def enqueue():
@@ -69,6 +72,7 @@ def refused(start, message, *arguments, **members):
         (lambda method, step: method.teacher.weight.data.mul_(0.9), "self.teacher"),
         (lambda method, step: setattr(type(method), "seen", 1), "Mine.seen"),
         (lambda method, step: BANK.add_(1), "BANK"),
+        (lambda method, step: COUNTS.update(steps=COUNTS["steps"] + 1), "COUNTS"),
         (lambda method, step: enqueue(), "QUEUE"),
         (lambda method, step: setattr(step, "bank", torch.ones(1)), "step.bank"),
         (lambda method, step: step.modules["centres"].loose.add_(1), "centres.loose"),
