@@ -164,7 +164,7 @@ class Learner:
         factor = own.learning_rate_factor(step)
         rates = {"vit": optimizer.vit_lr, "cnn": optimizer.cnn_lr}
         for name, updater in self.updaters.items():
-            updater.set_rate(rates.get(self._roles.get(name, ""), optimizer.head_lr) * factor)
+            updater.set_learning_rate(rates.get(self._roles.get(name, ""), optimizer.head_lr) * factor)
         self.networks.number.fill_(step)
         self.networks.progress.fill_(step / max(1, own.steps))
         # Dropout then depends on the step alone, and a checkpoint needs no generator state.

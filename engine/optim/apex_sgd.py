@@ -26,7 +26,7 @@ def fused_sgd_class() -> Any:
 
 
 class ApexUpdater(FlatUpdater):
-    """apex takes its rate as a host float, so a step that uses it cannot be captured."""
+    """apex takes its learning rate as a host float, so a step that uses it cannot be captured."""
 
     needs_flat_gradients = True
 
@@ -53,7 +53,7 @@ class ApexUpdater(FlatUpdater):
             part.grad = self.grads[span]
             self._optimizer.state[part]["momentum_buffer"] = self.rule.velocity[span]
 
-    def set_rate(self, rate: float) -> None:
+    def set_learning_rate(self, rate: float) -> None:
         for group, (_, _, scale) in zip(self._optimizer.param_groups, self._parts, strict=True):
             group["lr"] = rate * scale
 

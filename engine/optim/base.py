@@ -15,7 +15,7 @@ class Updater(Protocol):
     # Those that require a gradient. The rest are stored and loaded, and never updated.
     parameters: list[nn.Parameter]
 
-    def set_rate(self, rate: float) -> None: ...
+    def set_learning_rate(self, rate: float) -> None: ...
 
     def collect(self) -> None:
         """Take the gradients that backward left on the parameters, and start sharing them."""

@@ -16,7 +16,7 @@ from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.optim.rules import make_rule
 from fastecb.kernels.launch import accumulator, uses_kernels
 from fastecb.kernels.network.gradients import ALIGNMENT, MOST_SCATTERED, Scattered, block_table
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 
 BUCKET_ELEMENTS = 8 * 2**20
 
@@ -66,7 +66,7 @@ class FlatUpdater:
         self.copy = torch.zeros_like(self.master, dtype=dtype) if dtype != self.master.dtype else None
         self.grads = self.master.new_zeros(trained_size)
         starts = {name: self._starts[name] for name in self._trained}
-        self.rates = Rates(self.master, flat_groups(starts, rate_scales(module, config)))
+        self.rates = LearningRates(self.master, flat_groups(starts, rate_scales(module, config)))
         self.rule = make_rule(config, self.grads)
         self.load({name: parameter.detach() for name, parameter in self._named.items()}, {})
         self._bind(module)
@@ -149,7 +149,7 @@ class FlatUpdater:
             self._waits.append(self._world.start_mean(self.grads[bucket.span]))
             self._waits_are_captured = is_capturing()
 
-    def set_rate(self, rate: float) -> None:
+    def set_learning_rate(self, rate: float) -> None:
         self.rates.base.fill_(rate)
 
     def collect(self) -> None:

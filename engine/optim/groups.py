@@ -1,4 +1,4 @@
-"""Which of a module's parameters learn at a multiple of its rate."""
+"""Which of a module's parameters learn at a multiple of its learning rate."""
 
 from collections.abc import Mapping
 

@@ -9,7 +9,7 @@ from fastecb.engine.config.schema import OptimizerConfig
 from fastecb.engine.runs.storage import Tensors, within
 from fastecb.kernels.network.adamw import adamw_step, new_counts
 from fastecb.kernels.network.gradients import Gradients
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 from fastecb.kernels.network.sgd import nesterov_step
 
 # What a layout lends a rule: a buffer's values by parameter name, and the way back, with zeros for the rest.
@@ -18,7 +18,9 @@ Pack = Callable[[torch.Tensor, Tensors], None]
 
 
 class Rule(Protocol):
-    def step(self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: Rates) -> None:
+    def step(
+        self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: LearningRates
+    ) -> None:
         """One launch, which reads nothing on the host. `copy` gets the new weights, and `grads` is spent."""
 
     def state(self, unpack: Unpack) -> Tensors: ...
@@ -30,7 +32,9 @@ class Nesterov:
     def __init__(self, config: OptimizerConfig, like: torch.Tensor) -> None:
         self._config, self.velocity = config, torch.zeros_like(like)
 
-    def step(self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: Rates) -> None:
+    def step(
+        self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: LearningRates
+    ) -> None:
         nesterov_step(
             weights, grads, self.velocity, copy, rates,
             momentum=self._config.momentum, weight_decay=self._config.weight_decay,
@@ -48,7 +52,9 @@ class AdamW:
         self._config, self._counts = config, new_counts(like)
         self._moments = {"mean/": torch.zeros_like(like), "square/": torch.zeros_like(like)}
 
-    def step(self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: Rates) -> None:
+    def step(
+        self, weights: torch.Tensor, grads: Gradients, copy: torch.Tensor | None, rates: LearningRates
+    ) -> None:
         means, squares = self._moments.values()
         adamw_step(
             weights, grads, means, squares, self._counts, copy, rates,

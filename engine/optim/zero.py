@@ -14,7 +14,7 @@ from fastecb.engine.optim.deepspeed_engine import forget_gradients, make_engine
 from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.optim.rules import make_rule
 from fastecb.kernels.launch import accumulator
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 
 
 class ReplicatedUpdater(flat.FlatUpdater):
@@ -50,10 +50,10 @@ class ShardedUpdater:
         (self._shard,) = self.engine.optimizer.param_groups[0]["params"]
         first = world.rank * len(self._shard)
         starts = {name: int(parameter.storage_offset()) - first for name, parameter in self._trained.items()}
-        self.rates = Rates(self._shard, flat_groups(starts, rate_scales(module, config)))
+        self.rates = LearningRates(self._shard, flat_groups(starts, rate_scales(module, config)))
         self.rule = make_rule(config, self._shard)
 
-    def set_rate(self, rate: float) -> None:
+    def set_learning_rate(self, rate: float) -> None:
         self.rates.base.fill_(rate)
 
     def collect(self) -> None:

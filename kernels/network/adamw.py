@@ -15,7 +15,7 @@ from fastecb.kernels.network.gradients import (
     gradient_arguments,
     load_block,
 )
-from fastecb.kernels.network.rates import Rates, rate_at
+from fastecb.kernels.network.learning_rates import LearningRates, learning_rate_at
 
 EPSILON = 1e-8
 
@@ -38,7 +38,7 @@ def _adamw_step(
     mean_bias = (1 - tl.exp(count.to(tl.float64) * LOG_BETA1)).to(weight.dtype)
     square_bias = (1 - tl.exp(count.to(tl.float64) * LOG_BETA2)).to(weight.dtype)
     direction = mean / (mean_bias * (tl.sqrt(square / square_bias) + EPSILON))
-    weight -= rate_at(index, base, starts, scales, GROUPS) * (direction + weight * DECAY)
+    weight -= learning_rate_at(index, base, starts, scales, GROUPS) * (direction + weight * DECAY)
     tl.store(means + index, mean, mask)
     tl.store(squares + index, square, mask)
     tl.store(weights + index, weight, mask)
@@ -61,7 +61,7 @@ def adamw_step(
     squares: torch.Tensor,
     counts: torch.Tensor,
     copy: torch.Tensor | None,
-    rates: Rates,
+    rates: LearningRates,
     *,
     betas: tuple[float, float],
     weight_decay: float,

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fastecb.kernels.launch import launch, uses_kernels
 from fastecb.kernels.network.gradients import ALIGNMENT, BLOCK, Gradients, gradient_arguments, load_block
-from fastecb.kernels.network.rates import Rates, rate_at
+from fastecb.kernels.network.learning_rates import LearningRates, learning_rate_at
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _nesterov_step(
     weight = tl.load(weights + index, mask)
     grad += weight * DECAY
     speed = tl.load(velocity + index, mask) * MOMENTUM + grad
-    weight -= rate_at(index, base, starts, scales, GROUPS) * (grad + speed * MOMENTUM)
+    weight -= learning_rate_at(index, base, starts, scales, GROUPS) * (grad + speed * MOMENTUM)
     tl.store(velocity + index, speed, mask)
     tl.store(weights + index, weight, mask)
     if copy is not None:
@@ -32,7 +32,7 @@ def nesterov_step(
     grads: Gradients,
     velocity: torch.Tensor,
     copy: torch.Tensor | None,
-    rates: Rates,
+    rates: LearningRates,
     *,
     momentum: float,
     weight_decay: float,

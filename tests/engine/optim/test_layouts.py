@@ -87,7 +87,7 @@ def test_a_captured_update_follows_the_rate_and_the_count(one_rank, rule):
     replay = one_rank.watched(graph)
     updater.load(initial, {})
     for step in range(3):
-        updater.set_rate(0.1 / (1 + step))
+        updater.set_learning_rate(0.1 / (1 + step))
         rows.copy_(checks.images(step))
         replay()
     checks.assert_torchs_state(updater, rule, 3)
@@ -142,7 +142,7 @@ def test_deepspeed_uses_our_group_and_makes_none(one_rank, stage):
 def test_a_wholly_frozen_module_has_weights_and_no_state(rule, zero_stage):
     net = checks.network(dtype=torch.float32).requires_grad_(False)
     updater = make_updater(net, checks.settings(rule), torch.bfloat16, CPU, zero_stage)
-    updater.set_rate(1)
+    updater.set_learning_rate(1)
     updater.collect()
     updater.apply()
     torch.testing.assert_close(updater.weights(), checks.network().float().state_dict(), rtol=0, atol=0)

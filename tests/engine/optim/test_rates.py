@@ -13,7 +13,7 @@ from fastecb.engine.optim.groups import flat_groups, rate_scales
 from fastecb.engine.stages import stages_of
 from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 from tests.runs import Listener, assert_same_weights, final_state
 
 
@@ -85,7 +85,7 @@ def test_every_element_of_a_shard_gets_its_parameters_scale(seed):
         whole += [scales[name]] * draws.randint(1, 4)
     expected = whole[first : first + draws.randint(1, 20)]
     shard = torch.ones(len(expected))
-    assert Rates(shard, flat_groups(starts, scales)).scale_(shard).tolist() == expected
+    assert LearningRates(shard, flat_groups(starts, scales)).scale_(shard).tolist() == expected
 
 
 def test_an_adamw_run_counts_each_modules_updates_and_resumes_bit_for_bit(toy_config):

@@ -34,7 +34,7 @@ def test_bf16_and_float32_gradients_of_any_size_layout_and_alignment(rule, kerne
     else:
         optimizer = torch.optim.AdamW(plain, 0.1, betas=(0.9, 0.9), weight_decay=0.05)
     updater = flat.FlatUpdater(net, checks.settings(rule), torch.bfloat16, World(kernel_device))
-    updater.set_rate(0.1)
+    updater.set_learning_rate(0.1)
     assert {p.dtype for p in net.parameters()} == {torch.bfloat16, torch.float32}
     for misalignment in (0, 1):
         for ours, theirs in zip(net.parameters(), plain, strict=True):

@@ -51,7 +51,7 @@ def own_rows(step, net, world):
 
 def take_steps(net, updater, world, steps):
     for step in steps:
-        updater.set_rate(0.1 / (1 + step))
+        updater.set_learning_rate(0.1 / (1 + step))
         backward(net, updater, own_rows(step, net, world))
         updater.collect()
         updater.apply()

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.resources import TARGETS, compile_in_subprocess
 from fastecb.kernels.network.adamw import adamw_step, new_counts
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 from fastecb.kernels.network.sgd import nesterov_step
 
 RATE, SIZE = 0.013, 5000
@@ -21,7 +21,7 @@ def check_steps(rule, groups, device, dtype=torch.float64, beta2=0.999, toleranc
     weights = torch.randn(SIZE, dtype=dtype).to(device)
     first, second, counts = torch.zeros_like(weights), torch.zeros_like(weights), new_counts(weights)
     low = torch.zeros_like(weights, dtype=torch.float16)
-    rates = Rates(weights, list(zip(np.cumsum(sizes)[:-1].tolist(), scales[1:], strict=True)))
+    rates = LearningRates(weights, list(zip(np.cumsum(sizes)[:-1].tolist(), scales[1:], strict=True)))
     parts = [part.to("cpu", torch.float64, copy=True).requires_grad_() for part in weights.split(sizes)]
     plain_groups = [{"params": [part], "lr": RATE * scale} for part, scale in zip(parts, scales, strict=True)]
     if rule == "sgd":

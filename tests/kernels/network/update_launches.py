@@ -4,12 +4,12 @@ import torch
 
 from fastecb.kernels.network.adamw import adamw_step, new_counts
 from fastecb.kernels.network.gradients import Scattered
-from fastecb.kernels.network.rates import Rates
+from fastecb.kernels.network.learning_rates import LearningRates
 from fastecb.kernels.network.sgd import nesterov_step
 
 
 def launch_both(flat, copy, groups, grads=None):
-    rates, grads = Rates(flat, groups), grads or flat
+    rates, grads = LearningRates(flat, groups), grads or flat
     nesterov_step(flat, grads, flat, copy, rates, momentum=0.9, weight_decay=5e-4)
     adamw_step(flat, grads, flat, flat, new_counts(flat), copy, rates, betas=(0.8, 0.999), weight_decay=0.05)
 

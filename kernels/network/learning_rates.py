@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 
-class Rates:
+class LearningRates:
     """`base`, times the scale of the element's group. A CUDA graph does not freeze `base`: it is a tensor.
 
     Each of `groups` is a start and a scale, and runs to the next start. Before the first, the scale is 1.
@@ -33,7 +33,7 @@ class Rates:
 
 
 @triton.jit
-def rate_at(
+def learning_rate_at(
     index: tl.tensor, base: tl.tensor, starts: tl.tensor, scales: tl.tensor, GROUPS: tl.constexpr
 ) -> tl.tensor:
     whole = tl.load(base)
