@@ -1,4 +1,4 @@
-"""How the rates change within a stage."""
+"""How the learning rates change within a stage."""
 
 import math
 
