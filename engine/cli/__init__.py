@@ -1,21 +1,16 @@
 """The `fastecb` command, one file a command. Each imports what it needs when run, so `--help` is quick."""
 
+from importlib import import_module
+
 import typer
 
-from fastecb.engine.cli import (
-    adapt,
-    bench,
-    check,
-    evaluate,
-    export,
-    predict,
-    preview,
-    report,
-    suggest,
-    sweep,
-    train,
-)
 from fastecb.engine.training.terminal import errors_as_exit_status
+
+# Each is a file and the function in it, in the order of `--help`.
+COMMANDS = (
+    "adapt", "suggest", "train", "evaluate", "preview", "check", "sweep", "report",
+    "predict", "export", "bench",
+)  # fmt: skip
 
 app = typer.Typer(
     help="Fast ECB domain adaptation.",
@@ -23,17 +18,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(adapt.adapt)
-app.command()(suggest.suggest)
-app.command()(train.train)
-app.command("eval")(evaluate.evaluate)
-app.command()(preview.preview)
-app.command()(check.check)
-app.command()(sweep.sweep)
-app.command()(report.report)
-app.command()(predict.predict)
-app.command()(export.export)
-app.command()(bench.bench)
+for name in COMMANDS:
+    command = getattr(import_module(f"{__name__}.{name}"), name)
+    app.command("eval" if name == "evaluate" else name)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
