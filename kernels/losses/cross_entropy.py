@@ -1,4 +1,7 @@
-"""Cross-entropy against hard or soft targets, with optional weights per row."""
+"""Cross-entropy against hard or soft targets, with optional weights per row.
+
+With no target, the kernels take the prediction itself for one, which gives its entropy.
+"""
 
 from functools import partial
 
@@ -50,7 +53,7 @@ def cross_entropy(logits: Tensor, target: Tensor, *, weight: Tensor | None = Non
         return loss
     if not uses_kernels(logits):
         return reference.cross_entropy(logits, target, weight=weight)
-    return _fused(logits, target, weight)[0]
+    return fused(logits, target, weight)[0]
 
 
 @triton.jit
@@ -77,7 +80,14 @@ def cross_entropy_forward(
     own = rows_of(logits, row, in_rows, classes)
     top, total, _ = softmax_stats(own, 1.0, COLUMNS, CHUNKS)
     log_total = tl.log(total)
-    if len(target) == 2:  # a vector of labels
+    if target is None:
+        mass = tl.zeros_like(top)
+        for chunk in range(CHUNKS):
+            gap = load_tile(own, chunk, COLUMNS, -float("inf")) - top[:, None]
+            mass += tl.sum(tl.where(gap == -float("inf"), 0.0, tl.exp(gap) * gap), 1)
+        losses = log_total - mass / total
+        mass = -losses  # The entropy's slope, p * -H - p log p, then has cross-entropy's form.
+    elif len(target) == 2:  # a vector of labels
         label = load_each(target, row, in_rows).to(tl.int64)
         is_class = (label >= 0) & (label < classes)
         chosen = load_at(own, label, in_rows & is_class).to(top.dtype)
@@ -120,7 +130,9 @@ def cross_entropy_backward(
     chunk = tl.program_id(1)
     tile = load_tile(rows_of(logits, row, in_rows, classes), chunk, COLUMNS, 0.0)
     log_probs = tile - load_stat(stats, row, in_rows, 0) - load_stat(stats, row, in_rows, 1)
-    if len(target) == 2:  # a vector of labels
+    if target is None:
+        soft = tl.where(log_probs == -float("inf"), 0.0, tl.exp(log_probs) * log_probs)
+    elif len(target) == 2:  # a vector of labels
         column = chunk * COLUMNS + tl.arange(0, COLUMNS)
         soft = (column[None, :] == load_each(target, row, in_rows).to(tl.int32)[:, None]).to(tile.dtype)
     else:
@@ -140,11 +152,11 @@ def cross_entropy_backward(
         store_tile(weight_grad, load_stat(stats, row, in_rows, 3) * share, row, in_rows, 1)
 
 
-def _forward(logits: Tensor, target: Tensor, weight: Tensor | None) -> list[Tensor]:
+def _forward(logits: Tensor, target: Tensor | None, weight: Tensor | None) -> list[Tensor]:
     return launch_forward(cross_entropy_forward, logits, target, weight)
 
 
-_fused = fuse(
+fused = fuse(
     "cross_entropy",
     allocate=allocate_loss,
     forward=_forward,

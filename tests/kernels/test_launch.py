@@ -73,7 +73,7 @@ def test_a_c_compiler_that_cannot_build_the_driver_is_a_compile_error(compiler, 
     program = "import torch, fastecb.kernels as k; k.entropy(torch.ones((2, 3), device='cuda'))"
     environment = toy.environment(CC=compiler, TRITON_CACHE_DIR=str(tmp_path))
     process = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "CompileError: Triton cannot compile entropy_forward" in process.stderr
+    assert "CompileError: Triton cannot compile cross_entropy_forward" in process.stderr
 
 
 @pytest.mark.gpu
@@ -100,5 +100,5 @@ def test_no_two_kernels_share_a_name():
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, triton.runtime.KernelInterface):
                 homes[value.fn.__name__].add(value.fn.__module__)
-    assert "entropy_forward" in homes
+    assert "cross_entropy_forward" in homes
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

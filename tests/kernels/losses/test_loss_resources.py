@@ -15,7 +15,7 @@ HEAD = "head_pseudo_label_loss"
 KERNELS = {
     *(
         f"{loss}_{way}"
-        for loss in ("cross_entropy", "class_cross_entropy", "distillation", "discrepancy", "entropy")
+        for loss in ("cross_entropy", "class_cross_entropy", "distillation", "discrepancy")
         for way in ("forward", "backward")
     ),
     *("head_forward", "head_slopes", "head_gradients"),
