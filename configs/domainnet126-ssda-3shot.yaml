@@ -5,4 +5,4 @@ data:
   source: real
   target: clipart
   shots: 3
-model: {cnn: resnet34.tv_in1k, resnet_variant: authors}
+model: {cnn: resnet34.tv_in1k, resnet_variant: authors, normalization: imagenet}

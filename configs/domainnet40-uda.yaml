@@ -5,5 +5,5 @@ data:
   source: real
   target: clipart
   shots: 0
-model: {cnn: resnet50.tv_in1k, resnet_variant: authors}
+model: {cnn: resnet50.tv_in1k, resnet_variant: authors, normalization: imagenet}
 schedule: {selection: last}

@@ -5,5 +5,6 @@ data:
   source: webcam
   target: amazon
   shots: 3
+model: {normalization: imagenet}
 optimizer: {head_lr: 3e-3, adapt_lr_scale: 0.3}
 schedule: {warmup_steps: 150, adapt_steps: 400, batch_size: 8, eval_every: 25, checkpoint_every: 25, log_every: 5}

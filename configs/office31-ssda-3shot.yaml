@@ -6,4 +6,4 @@ data:
   target: amazon
   shots: 3
 # torchvision downloads AlexNet's weights; model.cnn_weights names a local copy instead.
-model: {cnn: alexnet}
+model: {cnn: alexnet, normalization: imagenet}

@@ -5,4 +5,4 @@ data:
   source: Art
   target: Clipart
   shots: 1
-model: {cnn: resnet34.tv_in1k, resnet_variant: authors}
+model: {cnn: resnet34.tv_in1k, resnet_variant: authors, normalization: imagenet}

@@ -125,6 +125,12 @@ class ModelConfig:
     cnn_weights: str | None = key(None, "warmup", "The same for the CNN")
     vit_kwargs: dict[str, Any] = key({}, "warmup", "Passed to `timm.create_model`")  # noqa: RUF009
     cnn_kwargs: dict[str, Any] = key({}, "warmup", "Passed to `timm.create_model`")  # noqa: RUF009
+    normalization: Literal["declared", "imagenet"] | None = key(
+        None,
+        "warmup",
+        "The pixels' mean and std: by default, those that each encoder's weights declare",
+        inherited=True,
+    )
     resnet_variant: Literal["timm", "authors"] = key(
         "timm", "warmup", "`authors` pools without padding and strides in a bottleneck's first convolution"
     )

@@ -20,9 +20,11 @@ from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import ModelConfig
+from fastecb.engine.models.normalization import renormalize
 
 # The part of timm's description of a set of weights that shapes the network.
-_DEFAULTS = ("num_classes", "input_size", "fixed_input_size")
+_DEFAULTS: tuple[str, ...] = ("num_classes", "input_size", "fixed_input_size")
+_NORMALIZATION = ("mean", "std")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,12 @@ class Blueprint:
 
         defaults = vars(PretrainedCfg()) | described if described else {}
         defaults |= kwargs.get("pretrained_cfg_overlay") or {}
-        defaults = {key: defaults[key] for key in _DEFAULTS if key in defaults}
+        kept = _DEFAULTS
+        if name != "alexnet" and _takes_declared_pixels(role, config):
+            registered = timm.get_pretrained_cfg(name) or PretrainedCfg()
+            defaults = {key: getattr(registered, key) for key in _NORMALIZATION} | defaults
+            kept += _NORMALIZATION
+        defaults = {key: defaults[key] for key in kept if key in defaults}
         kwargs = {key: value for key, value in kwargs.items() if not is_about_weights(key)}
         if name != "alexnet" and defaults.get("fixed_input_size", _has_fixed_input_size(name)):
             kwargs = {"img_size": image_size} | kwargs
@@ -61,7 +68,7 @@ class Blueprint:
         return (
             ":" in self.name
             or any(map(is_about_weights, self.kwargs))
-            or bool(self.defaults.keys() - _DEFAULTS)
+            or bool(self.defaults.keys() - {*_DEFAULTS, *_NORMALIZATION})
         )
 
     def build(self) -> nn.Module:
@@ -71,12 +78,25 @@ class Blueprint:
             encoder.rate_scales = {"classifier.": 10.0}  # by the start of a parameter's name
         else:
             encoder = timm.create_model(self.name, pretrained_cfg_overlay=dict(self.defaults), **self.kwargs)
+        if "mean" in self.defaults:
+            renormalize(encoder, self.defaults["mean"], self.defaults["std"])
         for part in encoder.modules():
             if isinstance(part, AttentionPoolLatent | ClassAttn):
                 vars(part)["fused_attn"] = False  # one query, for which cuDNN may give NaN gradients
         if self.resnet_variant == "authors":
             _use_authors_variant(encoder)
         return encoder
+
+
+def fetches_weights(role: str, config: ModelConfig) -> bool:
+    kwargs = getattr(config, f"{role}_kwargs")
+    return config.pretrained or any(map(kwargs.get, ("pretrained", "checkpoint_path", "weights")))
+
+
+def _takes_declared_pixels(role: str, config: ModelConfig) -> bool:
+    """Random weights declare nothing, and the authors' learnt with ImageNet's."""
+    has_weights = fetches_weights(role, config) or bool(getattr(config, f"{role}_weights"))
+    return has_weights and config.normalization != "imagenet" and not config.authors_checkpoint
 
 
 def is_about_weights(keyword: str) -> bool:

@@ -15,7 +15,8 @@ from torch import nn
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import ModelConfig
-from fastecb.engine.models.blueprint import Blueprint
+from fastecb.engine.models.blueprint import Blueprint, fetches_weights
+from fastecb.engine.models.normalization import CONVERSION, conversion_of
 from fastecb.engine.runs.storage import Tensors, read_tensors, within
 
 AUTHORS_NAMES = {"vit": "G1", "cnn": "G2", "vit_head": "F1", "cnn_head": "F2"}
@@ -45,7 +46,7 @@ def load_weights(
         state = _unwrapped(state, module)
         if isinstance(module, vision_transformer.VisionTransformer):
             state = vision_transformer.checkpoint_filter_fn(state, module)  # resamples the position embedding
-        module.load_state_dict(_without_unused_classifier(state, module))
+        module.load_state_dict(conversion_of(module) | _without_unused_classifier(state, module))
     except (RuntimeError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{setting}: {path} does not fit this model: {str(error)[:500]}") from error
 
@@ -69,12 +70,17 @@ def _own_encoder(path: Path, module: nn.Module, role: str, resnet_variant: str |
     trained_as = description["model"]["resnet_variant"] if "preprocessing" in description else None
     if trained_as and resnet_variant and trained_as != resnet_variant:
         raise InputError(f"{path} is right only in a model.cnn with model.resnet_variant={trained_as}")
-    if encoder := within(state, f"{role}."):
-        return encoder
-    cnn = within(state, "cnn.")  # one run's CNN may be another's teacher
-    if not module.state_dict().keys() <= cnn.keys():
-        raise InputError(f"{path} holds only a CNN. A run's ViT is in the files of its checkpoints folder.")
-    return cnn
+    if not (encoder := within(state, f"{role}.")):
+        encoder = within(state, "cnn.")  # one run's CNN may be another's teacher
+        if not module.state_dict().keys() - {CONVERSION} <= encoder.keys():
+            raise InputError(f"{path} holds only a CNN. A run's ViT is in its checkpoints folder's files.")
+    if CONVERSION in encoder and not conversion_of(module):
+        raise InputError(
+            f"{path} did not learn with ImageNet's mean and std. Give model.{role} the weight tag that its "
+            "run had, and model.normalization=declared."
+        )
+    # A run's weights go on with the pixels that they learnt from.
+    return dict.fromkeys(conversion_of(module), torch.tensor([[1.0] * 3, [0.0] * 3])) | encoder
 
 
 def _unwrapped(state: Any, module: nn.Module) -> Any:
@@ -100,7 +106,7 @@ def _without_unused_classifier(state: Tensors, module: nn.Module) -> Tensors:
 def fetch_weights(encoder: nn.Module, role: str, config: ModelConfig, image_size: int) -> None:
     """Those that `model.pretrained` or the encoder's own arguments ask for, if any."""
     name, kwargs = getattr(config, role), getattr(config, f"{role}_kwargs")
-    if not (config.pretrained or any(map(kwargs.get, ("pretrained", "checkpoint_path", "weights")))):
+    if not fetches_weights(role, config):
         return
     try:
         if name != "alexnet":
@@ -110,7 +116,7 @@ def fetch_weights(encoder: nn.Module, role: str, config: ModelConfig, image_size
             state = torchvision.models.AlexNet_Weights.IMAGENET1K_V1.get_state_dict()
         else:
             state = torchvision.models.alexnet(**kwargs).state_dict()
-        encoder.load_state_dict(state)
+        encoder.load_state_dict(conversion_of(encoder) | state)
     except Exception as error:  # the hub's clients share no base class
         raise InputError(
             f"model.{role}: cannot get the pretrained weights of {name!r}: {str(error)[:500]}\n"

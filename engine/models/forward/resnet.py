@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
+from fastecb.engine.models.normalization import renormalized
 from fastecb.engine.models.padding import padded
 from fastecb.kernels.network.batch_norm import batch_norm, batch_norm_add_relu
 from fastecb.kernels.network.batch_statistics import Peers
@@ -40,10 +41,17 @@ def is_plain_resnet(resnet: Any) -> bool:
     )
 
 
-def _stem_input(views: Sequence[torch.Tensor]) -> torch.Tensor | Folded:
+class StemInput(NamedTuple):
+    """Views as the first convolution reads them."""
+
+    images: torch.Tensor | Folded
+
+
+def _stem_input(resnet: nn.Module, views: Sequence[torch.Tensor]) -> StemInput:
+    views = [renormalized(resnet, view) for view in views]
     if current_variant().folded_stem and not any(view.requires_grad for view in views):
-        return fold(views)
-    return views[0] if len(views) == 1 else torch.cat(list(views))
+        return StemInput(fold(views))
+    return StemInput(views[0] if len(views) == 1 else torch.cat(views))
 
 
 def _pooled_features(resnet: Any, x: torch.Tensor) -> torch.Tensor:
@@ -58,13 +66,12 @@ def _pooled_features(resnet: Any, x: torch.Tensor) -> torch.Tensor:
 
 def resnet_forward(
     resnet: Any,
-    images: torch.Tensor | Folded,
+    views: torch.Tensor | StemInput,
     *,
     peers: Peers | None,
     convolve: Convolve = nn.Conv2d.forward,
 ) -> torch.Tensor:
-    if not isinstance(images, Folded):
-        images = _stem_input([images])
+    (images,) = views if isinstance(views, StemInput) else _stem_input(resnet, [views])
     x = stem_conv(images, resnet.conv1.weight) if isinstance(images, Folded) else resnet.conv1(images)
     x, shortcut = batch_norm_relu_pool(x, resnet.bn1, resnet.maxpool, peers)
     for block in _blocks(resnet):
@@ -90,10 +97,10 @@ class FusedResNet:
     peers: Peers | None
     convolve: Convolve
 
-    def join(self, views: Sequence[torch.Tensor]) -> torch.Tensor | Folded:
-        return _stem_input(views)
+    def join(self, views: Sequence[torch.Tensor]) -> StemInput:
+        return _stem_input(self.resnet, views)
 
-    def __call__(self, images: torch.Tensor | Folded) -> torch.Tensor:
+    def __call__(self, images: torch.Tensor | StemInput) -> torch.Tensor:
         # Frozen copies keep float32 weights for autocast to cast, and have no gradients to overlap.
         convolve = self.convolve if self.resnet.training else nn.Conv2d.forward
         return resnet_forward(self.resnet, images, peers=self.peers, convolve=convolve)

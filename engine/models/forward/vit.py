@@ -10,6 +10,7 @@ from timm.models.vision_transformer import Block, LayerScale, VisionTransformer
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fastecb.engine.models.normalization import renormalized
 from fastecb.engine.models.padding import padded
 from fastecb.kernels.network.attention_heads import query_key_value
 from fastecb.kernels.network.class_token import class_query_key_value
@@ -172,6 +173,7 @@ def _fused_features(
 
 def vit_forward(vit: Any, images: torch.Tensor, *, fused: bool) -> torch.Tensor:
     *blocks, last = vit.blocks
+    images = renormalized(vit, images)
     if not fused:
         stream = _embed(vit, _project(vit, images))
         for block in blocks:
