@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,6 +18,18 @@ from fastecb.data_pipeline.datasets.sources import read_listing
 from fastecb.data_pipeline.images.survey import Survey
 
 SETS = ("source", "labeled_target", "unlabeled")
+
+
+class Seen(TypedDict):
+    """The digests of the images whose labels trained some weights, and of those that selected them."""
+
+    learnt: list[int]
+    chose: list[int]
+
+
+def all_seen(*parts: Seen) -> Seen:
+    learnt = {digest for part in parts for digest in part["learnt"]}
+    return Seen(learnt=sorted(learnt), chose=sorted({digest for part in parts for digest in part["chose"]}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,34 +140,31 @@ class Splits:
             withheld=len(self.labeled_target),
         )
 
-    def without_asked(self, digests: Sequence[int]) -> "Splits":
-        """With none of the images whose labels were asked for, or their copies, left to score."""
-        if not len(digests):
-            return self
-        test, whole_test = (
-            images.take(np.flatnonzero(~np.isin(self.digests(images), digests)))
-            for images in (self.test, self.whole_test)
-        )
-        return replace(self, test=test, whole_test=whole_test)
+    def seen(self) -> Seen:
+        """By a model that is trained on these splits."""
+        learnt = self.digests(self.source).tolist() + self.digests(self.labeled_target).tolist()
+        return Seen(learnt=learnt, chose=self.digests(self.validation).tolist())
 
-    def without_copies(self) -> "Splits":
-        """With nothing scored that the model learnt from or was chosen by under another name."""
-        trained_on = np.concatenate([self.digests(self.source), self.digests(self.labeled_target)])
+    def without_seen(self, seen: Seen, what: str = "") -> "Splits":
+        """With none of those images left to score, under any name. `what` they are goes into the notes."""
         notes = list(self.notes)
 
-        def less(images: ImageSet, digests: np.ndarray, what: str = "") -> ImageSet:
-            is_copy = np.isin(self.digests(images), digests)
-            if what:
-                notes.extend(left_out(what, [str(p) for p in images.take(np.flatnonzero(is_copy)).paths]))
-            return images.take(np.flatnonzero(~is_copy)) if is_copy.any() else images
+        def less(images: ImageSet, digests: list[int], which: str = "") -> ImageSet:
+            is_seen = np.isin(self.digests(images), digests)
+            if what and which:
+                paths = images.take(np.flatnonzero(is_seen)).paths
+                notes.extend(left_out(which.format(what), list(map(str, paths))))
+            return images.take(np.flatnonzero(~is_seen)) if is_seen.any() else images
 
-        validation = self.validation
+        validation, learnt = self.validation, seen["learnt"]
         if not self.listing.validates_on_copies:
-            validation = less(validation, trained_on, "validation images that are copies of labelled ones")
-        whole_test = less(self.whole_test, trained_on, "test images that are copies of labelled ones")
-        test = less(self.test, trained_on)
-        test = less(test, self.digests(validation), "test images that are copies of validation images")
+            validation = less(validation, learnt, "validation images that are {} labelled ones")
+        whole_test = less(self.whole_test, learnt, "test images that are {} labelled ones")
+        test = less(less(self.test, learnt), seen["chose"], "test images that are {} validation images")
         return replace(self, validation=validation, test=test, whole_test=whole_test, notes=tuple(notes))
+
+    def without_copies(self) -> "Splits":
+        return self.without_seen(self.seen(), "copies of")
 
 
 def load_splits(

@@ -1,8 +1,10 @@
 """The teacher, the image size and the steps that fit a time budget."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fastecb.engine.stages.distillation import SOURCE_SHARE
 from fastecb.engine.training.dry_run import Cost
 
 SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
@@ -65,6 +67,8 @@ class Plan(NamedTuple):
     warmup_steps: int
     head_start_steps: int
     adapt_steps: int
+    # The seconds by which even the fewest steps pass the budget.
+    overrun: float = 0.0
 
     def settings(self) -> dict[str, Any]:
         between = max(FEWEST_BETWEEN_VALIDATIONS, -(-self.adapt_steps // VALIDATIONS))
@@ -106,6 +110,8 @@ def choose_plan(
     Distillation has first call on the time. `adapting` is slow, so it is asked only if there is some left.
     """
     seconds /= OVERHEAD
+    one_pass = work.target / (work.per_step * (1 - SOURCE_SHARE) * (1 - SUPERVISED_SHARE))
+    fewest = max(FEWEST_STEPS, math.ceil(one_pass))
 
     def costs_of(rung: Rung) -> Costs:
         area, (step, image, _) = (rung.image_size / timed.image_size) ** 2, costs.distilling
@@ -115,9 +121,8 @@ def choose_plan(
     def fits(rung: Rung) -> bool:
         own = costs_of(rung)
         is_read_in_time = work.to_read * own.reading <= MOST_FOR_READING * seconds
-        return (
-            is_read_in_time and own.time_for_steps(work, seconds) >= rung.fewest_steps * own.distilling.step
-        )
+        needed = max(fewest, rung.fewest_steps) * own.distilling.step
+        return is_read_in_time and own.time_for_steps(work, seconds) >= needed
 
     rung = next(filter(fits, reversed(ladder)), ladder[0])
     left, step = costs_of(rung).time_for_steps(work, seconds), costs_of(rung).distilling.step
@@ -126,6 +131,7 @@ def choose_plan(
         cost = adapting(rung)
         adapt_steps = int((spare - work.scored_in_adaptation * cost.image) / cost.step)
     if adapt_steps < FEWEST_ADAPT_STEPS:
-        wanted, adapt_steps = max(FEWEST_STEPS, int(left / step)), 0
+        wanted, adapt_steps = max(fewest, int(left / step)), 0
     supervised = round(SUPERVISED_SHARE * wanted)
-    return Plan(rung, supervised, wanted - supervised, min(adapt_steps, MOST_ADAPT_STEPS))
+    overrun = OVERHEAD * max(0, fewest * step - left)
+    return Plan(rung, supervised, wanted - supervised, min(adapt_steps, MOST_ADAPT_STEPS), overrun)

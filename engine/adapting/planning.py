@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.datasets.locating import STORED
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.adapting import budget, costs
+from fastecb.engine.adapting.request import keeps_its_plan, request_of
 from fastecb.engine.adapting.sheets import collect_labels, store_labels
 from fastecb.engine.config.loading import build_config, flatten
 from fastecb.engine.config.schema import Config, walk, with_values
@@ -34,6 +36,8 @@ RECIPE = {
     "optimizer.ramp": 0.15,
     "optimizer.adapt_lr_scale": 0.1,
 }
+# So that the budget which a refusal names is enough, though the next timing differs.
+MARGIN = 1.25
 BATCH_SIZES = {"cpu": 12, "cuda": 32}
 # What a run made from another keeps of it: its task, and all on which its features and weights depend.
 _KEPT = ("seed", "data.", "augmentation.", "model.", "teacher.", "runtime.precision")
@@ -49,7 +53,7 @@ def plan_run(
     labels: Path | None = None,
     earlier: Path | None = None,
 ) -> Config:
-    """It is stored in the run folder. A run that has begun keeps the plan that it has."""
+    """It is stored in the run folder. A run keeps it once it has begun, or for the same request."""
     if minutes is not None and not (math.isfinite(minutes) and 0 < minutes <= MOST_MINUTES):
         raise InputError(f"The budget is {minutes:g} minutes, but must be above 0 and at most a year.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -64,18 +68,21 @@ def plan_run(
     if earlier and RunFolder(earlier).path.resolve() == folder.path.resolve():
         raise InputError(f"A run made from {earlier} needs a folder of its own: choose another output.")
 
-    if has_begun := folder.config_file.exists() and folder.has_work():
+    request = request_of(given, minutes or MINUTES, labels, earlier)
+    if is_planned := keeps_its_plan(folder, request, minutes, earlier):
         layers = [folder.config().to_dict()]
     else:
         layers = [RECIPE, _kept_from(RunFolder(earlier)) if earlier else {}]
     config = with_absolute_paths(build_config(*layers, given))
     folder.check_compatible(config)
-    sheets = [RunFolder(earlier).config().data.labels if earlier else None, labels, given.get("data.labels")]
+    # A run with its own copy of the earlier one's labels no longer needs that run.
+    kept = (folder if is_planned else RunFolder(earlier)).config().data.labels if earlier else None
+    sheets = [kept, labels, given.get("data.labels")]
     table = collect_labels([Path(sheet).expanduser().absolute() for sheet in sheets if sheet], config)
-    if has_begun:
+    if is_planned:
         if table:
             store_labels(table, folder)
-        observer.note(f"Keeping the plan in {folder.config_file}. Another budget needs another output.")
+        observer.note(f"Keeping the plan in {folder.config_file}.")
         return with_values(config, {"data.labels": folder.config().data.labels})
 
     with folder.locked():
@@ -84,6 +91,7 @@ def plan_run(
         planned = _fitted(with_values(config, placed), fixed, minutes or MINUTES, observer)
         config = with_absolute_paths(build_config(RECIPE, planned, layers[1], given, placed))
         folder.write_config(config)
+        write_text(folder.plan_file, request)
     observer.note(f"{describe(config, minutes or MINUTES)} It is stored in {folder.config_file}.")
     return config
 
@@ -166,6 +174,12 @@ def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: 
         work,
         seconds,
     )
+    if plan.overrun and "schedule.head_start_steps" not in fixed:
+        enough = math.ceil(MARGIN * (minutes + plan.overrun / 60))
+        raise InputError(
+            f"{minutes:g} minutes are too few for this machine to read the images and to learn each of the "
+            f"target's {work.target} once. Give it at least {enough}."
+        )
     return plan.settings() | chosen
 
 

@@ -8,6 +8,7 @@ import torch
 from fastecb.data_pipeline.atomic import replacing
 from fastecb.data_pipeline.datasets.sheet import read_sheet
 from fastecb.data_pipeline.datasets.splits import ImageSet, Splits
+from fastecb.data_pipeline.datasets.text import encoded
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, with_values
 from fastecb.engine.distributed.passes import read_all
@@ -22,7 +23,7 @@ from fastecb.engine.runs.task import list_task
 from fastecb.engine.teacher.suggestions import worth_labeling
 from fastecb.engine.text_formats import as_csv
 
-SUGGESTED, LABELS = "to-label.csv", "labels.csv"
+SUGGESTED = "to-label.csv"
 
 
 def suggest(run: Path, count: int, out: Path | None, observer: Observer) -> Path:
@@ -71,12 +72,12 @@ def collect_labels(sheets: Sequence[Path], config: Config) -> bytes:
     }
     # So that a spreadsheet takes no name for a formula, and the table still moves with data.root.
     rows = [(name if name.startswith("/") else f"./{name}", label) for name, label in sorted(labels.items())]
-    return as_csv(("image", "label"), rows).encode(errors="surrogateescape")
+    return encoded(as_csv(("image", "label"), rows))
 
 
 def store_labels(table: bytes, folder: RunFolder) -> Path:
     """The run keeps its own copy, so that the user's sheet may change or go."""
-    path = folder.path.absolute() / LABELS
+    path = folder.labels_file.absolute()
     if path.is_file() and path.read_bytes() == table:
         return path
     is_own = folder.config_file.exists() and folder.config().data.labels == str(path)

@@ -218,8 +218,10 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
         path = find_config(source)
         layers = [{"output": f"runs/{path.stem}"}, read_settings(path)]
         # A run's own config means that run, wherever its folder has been moved.
-        if path.name == "config.yaml" and "format" in read_yaml(path) and RunFolder(path.parent).has_work():
-            layers.append({"output": str(path.parent)})
+        if path.name == "config.yaml" and "format" in read_yaml(path):
+            run = RunFolder(path.parent)
+            layers.append(run.own_files(dict(flatten(layers[1])).get("data.labels")))
+            layers.append({"output": str(run.path)} if run.has_work() or run.plan_file.exists() else {})
     config = build_config(*layers, overrides or {})
     if not config.output:
         raise InputError("output is empty: name the run folder")

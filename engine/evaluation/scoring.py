@@ -66,7 +66,8 @@ class Evaluator:
 
     @property
     def splits(self) -> Splits:
-        return self.backend.splits.without_asked(self.asked)
+        splits, asked = self.backend.splits, self.asked
+        return splits.without_seen({"learnt": asked, "chose": []}) if asked else splits
 
     def read(self, read: Reader, images: ImageSet) -> torch.Tensor:
         with self.learner.evaluating():

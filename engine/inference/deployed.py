@@ -9,15 +9,16 @@ import timm
 import torch
 from torch import nn
 
+from fastecb.data_pipeline.datasets.splits import Seen
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
 from fastecb.engine.config.schema import Config, ModelConfig
-from fastecb.engine.inference.novelty import as_references
+from fastecb.engine.inference.open_set import as_references
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.models.ensemble import Encoders, Heads
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.padding import pad_features_to
-from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, write_tensors
+from fastecb.engine.runs.storage import DamagedFile, ForeignFile, Tensors, read_tensors, write_tensors
 
 _REFERENCES = "references"
 _FIRST_LAYER = r"cnn_head\.(\d\.)?fc1\.weight"
@@ -29,16 +30,16 @@ def write_model(
     config: Config,
     classes: Sequence[str],
     references: torch.Tensor | None = None,
-    asked: Sequence[int] = (),
+    seen: Seen | None = None,
 ) -> None:
     """`references` are the CNN encoder's features of images of the classes, for the open-set score.
 
-    `asked` are the digests of the images whose labels its method asked for, which must never be scored.
+    What it has `seen` is never scored, with this model or with any that starts from it.
     """
     tensors = {key: value for key, value in state.items() if key.startswith(("cnn.", "cnn_head."))}
     if references is not None and len(references):
         tensors[_REFERENCES] = as_references(references)
-    write_tensors(path, tensors, describe_model(config, classes) | ({"asked": list(asked)} if asked else {}))
+    write_tensors(path, tensors, describe_model(config, classes) | {"seen": seen})
 
 
 def describe_model(config: Config, classes: Sequence[str]) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def describe_model(config: Config, classes: Sequence[str]) -> dict[str, Any]:
 def _stored_blueprint(model: dict[str, Any], image_size: int, path: Path) -> Blueprint:
     # Settings that are stored as they were typed may name the weights that training began with.
     if "cnn_defaults" not in model and ":" not in model["cnn"]:
-        return Blueprint.of("cnn", ModelConfig(**model), image_size)
+        return Blueprint.of("cnn", ModelConfig(**model, normalization="imagenet"), image_size)
     blueprint = Blueprint(
         model["cnn"], model["cnn_kwargs"], model.get("cnn_defaults", {}), model["resnet_variant"]
     )
@@ -80,6 +81,8 @@ def _read_model(path: Path) -> tuple[Tensors, dict[str, Any]]:
         raise InputError(f"{path} does not exist. A run writes it when it finishes.")
     try:
         state, description = read_tensors(path)
+    except ForeignFile as error:
+        raise InputError(f"{error}. To train a model from its weights, set model.cnn_weights.") from error
     except DamagedFile as error:
         raise DamagedFile(
             f"{error}. Copy the model again, or repeat its run's `fastecb train` to write it anew."
@@ -115,7 +118,6 @@ class DeployedModel(nn.Module):
         self.preprocessing = description["preprocessing"]
         self.image_size: int = self.preprocessing["crop"]
         self.bit_depth: int | None = self.preprocessing.get("bit_depth")
-        self.asked: list[int] = description.get("asked", [])
         first_layers = [value for key, value in state.items() if re.fullmatch(_FIRST_LAYER, key)]
         first_layer, self.members = first_layers[0], len(first_layers)
         blueprint, width = (

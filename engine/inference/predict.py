@@ -16,10 +16,11 @@ from fastecb.data_pipeline.images.reading import evaluation_view
 from fastecb.data_pipeline.workers import prefetch, usable_cores
 from fastecb.engine.distributed.world import choose_device
 from fastecb.engine.inference.deployed import CropClassifier, DeployedModel
-from fastecb.engine.inference.novelty import distance_to_nearest
+from fastecb.engine.inference.open_set import distance_to_nearest
 from fastecb.engine.inference.sources import Found, OneImage, OnError, OnNote, Sources, find, log_note
 from fastecb.engine.inference.unfinished import best_so_far, is_unfinished
 from fastecb.engine.models.forward.frozen import frozen_forward
+from fastecb.engine.models.precision import whole_float32
 from fastecb.engine.runs.folder import RunFolder
 
 BATCH_SIZE = 64
@@ -115,8 +116,7 @@ class Predictor:
         references = self._references() if none_of_these else None
         head, predictions = self.classifier.model.cnn_head, []
         for found, crops in self.batches(images, on_error, on_note):
-            # TF32 would make a GPU's answers differ from a CPU's and the exported model's.
-            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with torch.no_grad(), whole_float32():
                 features = self._encode(self.classifier.normalized(crops))
                 hidden = head.fc1(features)
                 ranked = self._ranked(head.classify(hidden).softmax(1), int(top_k or 1))

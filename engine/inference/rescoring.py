@@ -19,6 +19,7 @@ from fastecb.engine.models.encoder import Encoder
 from fastecb.engine.models.precision import DTYPES, resolve_precision
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.lineage import seen_by
 from fastecb.engine.runs.own_split import recorded_backend
 from fastecb.kernels.launch import accumulator
 
@@ -29,9 +30,12 @@ def evaluate_run(
     """`config` is the run's own, perhaps pointed at other data by the settings that are `named`."""
     model = DeployedModel(run)
     splits, is_own_split = scored_images(RunFolder(run), config, model.classes, named, observer)
-    splits = splits.without_asked(model.asked)
+    splits = splits.without_seen(seen_by(model.path))
     if not len(splits.test):
-        raise InputError(f"Every test image of {run} chose or trained its model. Name another data.target.")
+        raise InputError(
+            f"Every image to be scored trained or chose the model of {run}, or one that it started from. "
+            "Name other labelled images as data.target."
+        )
 
     world = World(choose_device(config.runtime.device))
     dtype = DTYPES[resolve_precision(config.runtime.precision, world.device)]

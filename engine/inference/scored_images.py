@@ -40,7 +40,14 @@ def scored_images(
         for key in ("root", *_OTHER_DATA)
         if f"data.{key}" in named or getattr(data, key) != getattr(stored.data, key)
     }
-    if record and given <= {"root"}:
+    if record and not given and not record.sets["whole_test"].names:
+        has_labels = record.sets["labeled_target"].names or record.sets["validation"].names
+        cause = "Every label of its target trained or chose" if has_labels else "Its target had no labels for"
+        raise InputError(
+            f"{folder.path} has no test images. {cause} the model. "
+            "Name other labelled images as data.target, or use `fastecb predict`."
+        )
+    if record and given <= {"root"} and record.sets["whole_test"].names:
         try:
             return Scored(_own_split(record, data, classes, observer), is_own_split=True)
         except InputError as error:

@@ -40,7 +40,7 @@ class Blueprint:
         name, kwargs = getattr(config, role), getattr(config, f"{role}_kwargs")
         described = kwargs.get("pretrained_cfg")
         if ":" in name:
-            described, name, published_kwargs = _published(role, name)
+            described, name, published_kwargs = published(role, name)
             kwargs = published_kwargs | kwargs
         if name != "alexnet" and not timm.is_model(name):
             hint = f". For a repository, write hf-hub:{name}" if "/" in name else ""
@@ -49,9 +49,9 @@ class Blueprint:
             name, described = f"{name.partition('.')[0]}.{described}", None
 
         defaults = vars(PretrainedCfg()) | described if described else {}
-        defaults |= kwargs.get("pretrained_cfg_overlay") or {}
+        defaults |= (overlay := kwargs.get("pretrained_cfg_overlay") or {})
         kept = _DEFAULTS
-        if name != "alexnet" and _takes_declared_pixels(role, config):
+        if name != "alexnet" and _takes_declared_pixels(role, config, overlay):
             registered = timm.get_pretrained_cfg(name) or PretrainedCfg()
             defaults = {key: getattr(registered, key) for key in _NORMALIZATION} | defaults
             kept += _NORMALIZATION
@@ -93,10 +93,11 @@ def fetches_weights(role: str, config: ModelConfig) -> bool:
     return config.pretrained or any(map(kwargs.get, ("pretrained", "checkpoint_path", "weights")))
 
 
-def _takes_declared_pixels(role: str, config: ModelConfig) -> bool:
+def _takes_declared_pixels(role: str, config: ModelConfig, overlay: dict[str, Any]) -> bool:
     """Random weights declare nothing, and the authors' learnt with ImageNet's."""
     has_weights = fetches_weights(role, config) or bool(getattr(config, f"{role}_weights"))
-    return has_weights and config.normalization != "imagenet" and not config.authors_checkpoint
+    is_declared = has_weights or bool(overlay.keys() & _NORMALIZATION)
+    return is_declared and config.normalization != "imagenet" and not config.authors_checkpoint
 
 
 def is_about_weights(keyword: str) -> bool:
@@ -107,7 +108,7 @@ def is_about_weights(keyword: str) -> bool:
 
 
 @cache  # so that the model file, written hours later, describes what was trained
-def _published(role: str, name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
+def published(role: str, name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
     try:
         source, place = parse_model_name(name)
         return (load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path)(place)

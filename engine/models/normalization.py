@@ -15,11 +15,12 @@ CONVERSION = "input_conversion"
 
 
 def renormalize(encoder: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
+        raise ValueError("mean and std take three numbers each, the latter above 0")
     if (tuple(mean), tuple(std)) == (MEAN, STD):
         return
-    own_mean, own_std = torch.tensor(mean), torch.tensor(std)
-    conversion = torch.stack([torch.tensor(STD) / own_std, (torch.tensor(MEAN) - own_mean) / own_std])
-    encoder.register_buffer(CONVERSION, conversion)
+    given_mean, given_std, own_mean, own_std = torch.tensor([MEAN, STD, mean, std], dtype=torch.float64)
+    encoder.register_buffer(CONVERSION, torch.stack([given_std, given_mean - own_mean]) / own_std)
     encoder.register_forward_pre_hook(_before_forward)
 
 

@@ -1,6 +1,8 @@
 """The dtypes of a run."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -29,3 +31,20 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
         return nullcontext()
     # A cached cast would outlive the update that changes its weight.
     return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+@contextmanager
+def whole_float32() -> Iterator[None]:
+    """Without TF32, which would make a GPU's answers differ from a CPU's and from the exported model's."""
+    backends: Any = torch.backends
+    operations = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul)
+    lowered = [(one, one.fp32_precision) for one in operations if one.fp32_precision not in ("none", "ieee")]
+    for operation, _ in lowered:
+        operation.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for operation, before in lowered:
+            operation.fp32_precision = "none"  # so that it follows torch's general setting, if it did
+            if operation.fp32_precision != before:
+                operation.fp32_precision = before

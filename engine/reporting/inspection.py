@@ -18,6 +18,7 @@ from fastecb.engine.inference.predict import Predictor
 from fastecb.engine.models.ensemble import as_deployed
 from fastecb.engine.reporting.runs import FinishedRun
 from fastecb.engine.runs.checkpoints import Checkpoint
+from fastecb.engine.runs.lineage import seen_by
 from fastecb.engine.runs.own_split import load_own_task
 from fastecb.engine.runs.storage import Tensors
 
@@ -63,7 +64,7 @@ def sample_rows(count: int, most: int) -> np.ndarray:
 
 def inspect_run(run: FinishedRun, options: InspectionOptions) -> Inspection:
     predictor = Predictor(run.folder.path, options.device)
-    splits = _load_splits(run, options).without_asked(predictor.classifier.model.asked)
+    splits = _load_splits(run, options).without_seen(seen_by(predictor.classifier.model.path))
     source = splits.source.take(sample_rows(len(splits.source), EMBEDDED_IMAGES))
     target = splits.test or splits.unlabeled.take(sample_rows(len(splits.unlabeled), EMBEDDED_IMAGES))
     classifiers = {AFTER: predictor.classifier}

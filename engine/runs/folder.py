@@ -10,7 +10,7 @@ import filelock
 
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.config.schema import PHASES, Config, differences, from_dict
+from fastecb.engine.config.schema import PHASES, Config, differences, from_dict, with_values
 from fastecb.engine.config.yaml_text import as_yaml, read_yaml
 from fastecb.engine.runs.checkpoints import Checkpoints
 from fastecb.engine.runs.migrations import FORMAT, upgraded
@@ -29,6 +29,8 @@ class RunFolder:
         self.result_file = self.path / "result.json"
         self.model_file = self.path / "model.safetensors"
         self.teacher_file = self.path / "teacher.safetensors"
+        self.labels_file = self.path / "labels.csv"
+        self.plan_file = self.path / "plan.json"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     @contextmanager
@@ -58,9 +60,15 @@ class RunFolder:
         except InputError as error:
             raise damaged from error
         try:
-            return from_dict(upgraded("config", stored, self.config_file))
+            config = from_dict(upgraded("config", stored, self.config_file))
+            return with_values(config, self.own_files(config.data.labels))
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged from error
+
+    def own_files(self, labels: str | None) -> dict[str, str]:
+        """The settings that name a file of this folder, wherever the folder lay when they were stored."""
+        is_own = Path(labels or "").name == self.labels_file.name and self.labels_file.is_file()
+        return {"data.labels": str(self.labels_file.absolute())} if is_own else {}
 
     def has_work(self) -> bool:
         has_metrics = self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0

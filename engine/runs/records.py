@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
+from fastecb.data_pipeline.datasets.splits import Seen
 from fastecb.engine.config.schema import PHASES, Phase
 from fastecb.engine.runs.migrations import FORMAT
 
@@ -46,6 +47,8 @@ class Progress:
     digests: dict[str, str] = field(default_factory=dict)
     # Those that shape the result. The run's config.yaml has them too, but may be edited.
     settings: dict[str, Any] = field(default_factory=dict)
+    # With all that the weights which it began with had seen. None until that has been looked up.
+    seen: Seen | None = None
     # A run goes on reading its data by the rules that it began with.
     began_in_format: int = FORMAT
     phase: Phase = "warmup"

@@ -20,6 +20,10 @@ class DamagedFile(InputError):
     pass
 
 
+class ForeignFile(DamagedFile):
+    """It may well be whole, but it is of no more use than a damaged one."""
+
+
 def _checksum(tensors: Tensors, description: str) -> str:
     checksum = zlib.crc32(description.encode())
     for name in sorted(tensors):
@@ -36,15 +40,18 @@ def write_tensors(path: Path, tensors: Tensors, description: dict[str, Any]) -> 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     """Tensors and JSON only, so a stranger's file cannot run code."""
+    foreign = ForeignFile(f"{path} is not a model or a checkpoint as fastecb writes them")
     try:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except SafetensorError as error:
+        if path.suffix != ".safetensors":
+            raise foreign from error
         raise DamagedFile(f"{path} is damaged: {error}") from error
-    if "fastecb" not in metadata:
-        raise DamagedFile(f"{path} is damaged, or fastecb did not write it")
-    if metadata.get("crc32") != _checksum(tensors, metadata["fastecb"]):
+    if not metadata.keys() & {"fastecb", "crc32"}:
+        raise foreign
+    if metadata.get("crc32") != _checksum(tensors, metadata.get("fastecb", "")):
         raise DamagedFile(f"{path} is damaged: its checksum does not match")
     return {present_name(name): value for name, value in tensors.items()}, _described(metadata, path)
 

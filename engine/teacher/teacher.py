@@ -13,12 +13,11 @@ from fastecb.data_pipeline.backends import Backend, open_backend
 from fastecb.data_pipeline.batch import ViewFormat
 from fastecb.data_pipeline.datasets.splits import ImageSet
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images.reading import MEAN, STD
 from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.engine.config.schema import Config, ModelConfig
 from fastecb.engine.distributed.passes import Reader, read_all
 from fastecb.engine.distributed.world import World
-from fastecb.engine.models.blueprint import Blueprint, _published
+from fastecb.engine.models.blueprint import Blueprint, published
 from fastecb.engine.models.building import build_encoder, feature_width
 from fastecb.engine.models.forward.selection import choose_forward
 from fastecb.engine.models.precision import DTYPES, autocast, resolve_precision
@@ -42,27 +41,21 @@ class Teacher:
     # Its architecture and weights, in the place of the ViT's.
     model: ModelConfig
     image_size: int
-    mean: list[float]
-    std: list[float]
 
     @classmethod
     def of(cls, config: Config) -> "Teacher":
         own = config.teacher
         if own.model is None:
-            return cls(config, config.model, config.data.image_size, list(MEAN), list(STD))
+            return cls(config, config.model, config.data.image_size)
         if own.kwargs.get("num_classes") or own.model == "alexnet":
             raise InputError("A teacher gives features: name a timm model, and leave out num_classes.")
         kwargs = own.kwargs | {"num_classes": 0}
+        if pixels := {name: given for name in ("mean", "std") if (given := getattr(own, name))}:
+            kwargs["pretrained_cfg_overlay"] = kwargs.get("pretrained_cfg_overlay", {}) | pixels
         model = ModelConfig(
             own.model, pretrained=config.model.pretrained, vit_weights=own.weights, vit_kwargs=kwargs
         )
-        declared = _declared(own.model)
-        mean, std = own.mean or declared.get("mean", MEAN), own.std or declared.get("std", STD)
-        if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
-            raise InputError("teacher.mean and teacher.std take three numbers each, the latter above 0.")
-        return cls(
-            config, model, own.image_size or declared.get("input_size", [224])[-1], list(mean), list(std)
-        )
+        return cls(config, model, own.image_size or _declared(own.model).get("input_size", [224])[-1])
 
     def network(self, *, with_weights: bool = True) -> nn.Module:
         model = self.model
@@ -125,13 +118,11 @@ class Teacher:
         forward, _ = choose_forward(
             network, "none", lean=self.config.runtime.lean, peers=None, convolve=nn.Conv2d.forward
         )
-        given = torch.tensor([MEAN, STD, self.mean, self.std], dtype=torch.float64)[..., None, None]
-        scale, shift = (x.to(device, full) for x in (given[1] / given[3], (given[0] - given[2]) / given[3]))
 
         def read(views: Tensor) -> Tensor:
             at_once = len(views) if views.is_cuda else CPU_IMAGES_PER_THREAD * torch.get_num_threads()
             with autocast(device, dtype):
-                return torch.cat([forward(some * scale + shift) for some in views.split(at_once)]).to(full)
+                return torch.cat([forward(some) for some in views.split(at_once)]).to(full)
 
         return read
 
@@ -153,13 +144,7 @@ class Teacher:
             )
         reading = asdict(Blueprint.of("vit", self.model, self.image_size)) | {
             "weights": checksum,
-            "pixels": [
-                self.image_size,
-                self.mean,
-                self.std,
-                self.config.data.bit_depth,
-                backend.reduced_side,
-            ],
+            "pixels": [self.image_size, self.config.data.bit_depth, backend.reduced_side],
             "precision": str(dtype),
         }
         cache = FeatureCache(cache_folder(as_path(self.config.data.cache_dir)), reading)
@@ -183,6 +168,6 @@ class Teacher:
 def _declared(name: str) -> dict[str, Any]:
     """What is published with the weights. Nothing for a name that is wrong, which building then reports."""
     try:
-        return _published("vit", name)[0] if ":" in name else vars(timm.get_pretrained_cfg(name))
+        return published("vit", name)[0] if ":" in name else vars(timm.get_pretrained_cfg(name))
     except (InputError, RuntimeError, TypeError):
         return {}

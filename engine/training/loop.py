@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastecb.data_pipeline.backends import Feed
+from fastecb.data_pipeline.datasets.splits import all_seen
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.distributed.world import RankLost
 from fastecb.engine.evaluation.scoring import Evaluator
@@ -225,6 +226,8 @@ class Loop:
     def _save(self) -> None:
         state = self._finite_state(momentum=True)
         self._count_time()
+        if (asked := self.evaluator.asked) and self.progress.seen:
+            self.progress.seen = all_seen(self.progress.seen, {"learnt": asked, "chose": []})
         selector = self.selector
         chosen = {} if selector.is_present else selector.weights
         checkpoint = Checkpoint(self.progress, state, chosen, selector.stage_ends)

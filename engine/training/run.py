@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 import torch
 
-from fastecb.data_pipeline.datasets.splits import SETS
+from fastecb.data_pipeline.datasets.splits import SETS, all_seen
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, inheriting
 from fastecb.engine.distributed.world import World, join_world
@@ -65,6 +65,11 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
         if message not in progress.warnings:
             progress.warnings.append(message)
 
+    assert progress.seen is not None
+    listed, splits = splits, splits.without_seen(progress.seen, "an earlier run's")
+    for note in splits.notes[len(listed.notes) :]:
+        observer.note(note)
+
     learner = Learner(config, modules, world, {name: len(getattr(splits, name)) for name in SETS})
     learner.load(start.state)
     seconds, reserved = forecast(learner, splits, progress, warn)
@@ -80,7 +85,7 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     def begin_writing() -> None:
         nonlocal journal
         folder.write_config(config)
-        record_split(folder, config, splits)
+        record_split(folder, config, listed)
         if config.schedule.warmup_from and not folder.checkpoints.paths():
             folder.write_metrics(RunFolder(config.schedule.warmup_from).metrics(up_to=END_OF_WARMUP))
             folder.checkpoints.save(start)
@@ -98,10 +103,11 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     loop = Loop(evaluator, start, folder.checkpoints, journal, observer, warn)
     loop.run()
     result = conclude(progress, evaluator, loop.selector, folder.checkpoints, loop.captured)
+    seen = all_seen(progress.seen, {"learnt": evaluator.asked, "chose": []})
     state, known = learner.deployed_state(), references(evaluator)
 
     def write_outputs() -> Result:
-        write_model(folder.model_file, state, config, splits.classes, known, evaluator.asked)
+        write_model(folder.model_file, state, config, splits.classes, known, seen)
         result["model_checksum"] = stored_checksum(folder.model_file)
         folder.write_result(result)
         return result

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastecb.data_pipeline.atomic import discard_leftovers
-from fastecb.data_pipeline.datasets.splits import Splits
+from fastecb.data_pipeline.datasets.splits import Splits, all_seen
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, Phase, differences, shaping, with_values
 from fastecb.engine.distributed.world import World
@@ -16,6 +16,7 @@ from fastecb.engine.models.building import build_modules, load_initial_weights
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.lineage import inherited
 from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.own_split import (
     began_in_format,
@@ -114,6 +115,10 @@ def starting_point(
 ) -> Checkpoint:
     start = _stored_or_new(folder, config, splits, modules, observer)
     start.progress.adapt_steps = config.schedule.adapt_steps
+    if start.progress.seen is None:
+        earlier = inherited(config)
+        start.progress.seen = all_seen(splits.seen(), earlier)
+        start.progress.figures_are_stale |= bool(start.progress.ended and earlier["learnt"])
     if start.progress.position == END_OF_WARMUP:  # which another method may have run
         start.state = {k: v for k, v in start.state.items() if k.partition(".")[0] in modules}
     if "vit" in modules and not within(start.state, "vit."):  # It has only taught so far.

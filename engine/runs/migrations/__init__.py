@@ -18,6 +18,7 @@ _MIGRATIONS: dict[tuple[Kind, int], Callable[[Stored], Stored]] = {
     ("config", 1): format_1.migrate_config,
     ("result", 1): format_1.migrate_result,
     ("checkpoint", 1): format_1.migrate_checkpoint,
+    ("config", 2): format_2.migrate_config,
     ("result", 2): format_2.migrate_result,
     ("checkpoint", 2): format_2.migrate_checkpoint,
 }

@@ -27,6 +27,11 @@ def _began(stored: Stored) -> Stored:
     return {"began_in_format": 1 if stored.pop("began_in_format_1", False) else 2}
 
 
+def migrate_config(config: Stored) -> Stored:
+    config["model"]["normalization"] = "imagenet"  # whatever the weights declared
+    return config
+
+
 def migrate_checkpoint(progress: Stored) -> Stored:
     (supervised_steps, distilled_steps), ended = _steps(progress), _ends(progress)
     end, details, selected = progress.pop("warmup"), progress.pop("head_start", None), progress["selected"]

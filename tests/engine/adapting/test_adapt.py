@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import yaml
 
 import fastecb as api
 from fastecb.engine.adapting import costs
+from fastecb.engine.adapting.planning import plan_run
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.training.dry_run import Cost
@@ -57,7 +59,8 @@ def filled_in(sheet, count=None):
 
 def test_the_plan_is_printed_stored_and_kept(folders, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(costs, "of_stage", lambda *_: Cost(6, 1))  # so the fewest steps
+    monkeypatch.setattr(costs, "of_stage", lambda *_: Cost(2.4, 0))  # so the fewest steps
+    monkeypatch.setattr(costs, "of_reading", lambda _: 0)
     command = ["adapt", *folders, "--minutes", "1", *typed(TINY)]
     done = fastecb(capsys, *command)
     assert done.status == 0 and "3 supervised steps, 17 of distillation and no adaptation" in done.err
@@ -67,6 +70,51 @@ def test_the_plan_is_printed_stored_and_kept(folders, tmp_path, capsys, monkeypa
     for again in (command, ["train", "--config", "runs/studio-to-my photos/config.yaml"]):
         assert "has finished" in fastecb(capsys, *again).err
     assert "other settings" in fastecb(capsys, *command, "seed=2").err
+    assert "was planned for 1.0 minutes" in fastecb(capsys, *command, "--minutes", "2").err
+    assert (
+        "and not from elsewhere"
+        in fastecb(capsys, *command, "--from", "elsewhere", "--out", "runs/studio-to-my photos").err
+    )
+
+
+def test_a_plan_that_no_step_has_followed_is_kept_for_the_same_request_only(folders, tmp_path, monkeypatch):
+    def steps(minutes, step_seconds):
+        monkeypatch.setattr(costs, "of_stage", lambda *_: Cost(step_seconds, 0))
+        config = plan_run(*folders, TINY | {"output": str(tmp_path)}, api.Observer(), minutes=minutes)
+        return config.steps("warmup")
+
+    monkeypatch.setattr(costs, "of_reading", lambda _: 0)
+    assert [steps(1, 0.99), steps(1, 0.49), steps(2, 0.99)] == [50, 50, 101]
+
+
+def test_a_hopeless_budget_is_refused_with_one_that_serves(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "of_stage", lambda *_: Cost(60, 1))
+    plan = partial(plan_run, *folders, TINY | {"output": str(tmp_path)}, api.Observer())
+    with pytest.raises(api.InputError, match="too few") as refusal:
+        plan(minutes=5)
+    assert plan(minutes=int(str(refusal.value).rstrip(".").split()[-1])).schedule.head_start_steps
+
+
+def test_a_labelled_run_goes_on_wherever_it_and_its_data_are_moved(toy_images, folders, tmp_path, capsys):
+    here, rows = tmp_path / "here", sorted(folders[1].iterdir())[::8]
+    shutil.copytree(folders[0], here / "studio"), shutil.copytree(folders[1], here / "photos")
+    (here / "sheet.csv").write_text(
+        "image,label\n" + "".join(f"photos/{r.name},{r.name[:9]}\n" for r in rows)
+    )
+    domains = here / "studio", here / "photos"
+    api.adapt(*domains, TINY | SHORT, labels=here / "sheet.csv", out=here / "run", progress=False)
+    (here / "sheet.csv").unlink()
+    run = here.rename(tmp_path / "there") / "run"
+    assert (
+        "has finished"
+        in fastecb(capsys, "train", "--config", run / "config.yaml", f"data.root={run.parent}").err
+    )
+    assert "Every label of its target trained or chose" in fastecb(capsys, "eval", run).err
+    domains = run.parent / "studio", run.parent / "photos"
+    command = partial(api.adapt, *domains, SHORT, from_run=run, out=tmp_path / "next", progress=False)
+    assert command().result["data"]["labeled_target"] == len(rows)
+    shutil.rmtree(run)
+    assert command().result["data"]["labeled_target"] == len(rows)
 
 
 def test_a_plan_alone_trains_nothing_and_a_large_budget_adds_ecb(folders, tmp_path, capsys):

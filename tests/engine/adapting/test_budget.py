@@ -35,3 +35,12 @@ def test_adaptation_is_timed_only_where_it_may_fit():
 def test_small_images_are_not_enlarged_and_the_users_choices_stand():
     assert plan(600, budget.rungs(64, None, None)).rung[:2] == (budget.SMALL, 56)
     assert plan(600, budget.rungs(64, "mine", 96)).rung[:2] == ("mine", 96)
+
+
+@pytest.mark.parametrize(("minutes", "images"), list(itertools.product((0.1, 2, 8, 90), (100, 2700, 90_000))))
+def test_a_plan_draws_every_target_image_or_says_that_it_overruns(minutes, images):
+    found = plan(minutes, work=WORK._replace(to_read=images, target=images, scored=images))
+    assert found.head_start_steps * WORK.per_step * 0.8 >= 0.98 * images
+    assert not plan(
+        minutes + found.overrun / 59, work=WORK._replace(to_read=images, target=images, scored=images)
+    ).overrun

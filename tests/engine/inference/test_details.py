@@ -5,17 +5,19 @@ import io
 import json
 import pickle
 import shutil
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torchvision import transforms
 
 import fastecb as api
 from fastecb.data_pipeline.images.reading import MEAN, STD, evaluation_view
 from fastecb.engine.inference.deployed import DeployedModel, write_model
-from fastecb.engine.inference.novelty import as_references, distance_to_nearest
+from fastecb.engine.inference.open_set import as_references, distance_to_nearest
 from fastecb.engine.runs.folder import RunFolder
 from tests import toy
 from tests.data_pipeline.datasets.layouts import find_images
@@ -145,3 +147,41 @@ def test_the_command_adds_columns_after_its_own(model_file, images, capsys):
     assert list(row) == [*names[:8], "embedding"]
     assert (row["class_3"], row["confidence_3"]) == pytest.approx(expected.top[2], abs=1e-6)
     assert row["embedding"] == pytest.approx(expected.embedding, abs=1e-6)
+
+
+def test_a_class_with_one_labelled_image_is_no_stranger(toy_config, toy_images, tmp_path):
+    root = shutil.copytree(toy_images, tmp_path / "images")
+    only, *others = sorted((root / "studio" / "class_000").iterdir())
+    for path in others:
+        path.unlink()
+    config = toy_config({"data.root": root, "data.shots": 0, "schedule.adapt_steps": 0})
+    (found,) = api.load(api.train(config.to_dict(), progress=False)).predict(only, none_of_these=True)
+    references = DeployedModel(config.output).references.float()
+    assert (references[0] == references[:3]).all() and found.none_of_these < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize("part", ["cudnn.conv", "cuda.matmul", ""])
+def test_a_programs_own_precision_settings_are_no_obstacle_and_are_kept(model_file, images, part, precision):
+    backends, photo = torch.backends, find_images(images / "street")[0]
+    expected, owner = api.load(model_file).predict(photo), attrgetter(part)(backends) if part else backends
+
+    def settings():
+        return [
+            one.fp32_precision for one in (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv)
+        ]
+
+    original, at_first, owner.fp32_precision = owner.fp32_precision, settings(), precision
+    try:
+        chosen = settings()
+        assert api.load(model_file).predict(photo) == expected and settings() == chosen
+    finally:
+        owner.fp32_precision = original
+    assert settings() == at_first
+
+
+@pytest.mark.parametrize(("name", "save"), [("own.pth", torch.save), ("own.safetensors", save_file)])
+def test_another_programs_weights_are_not_called_damaged(tmp_path, name, save):
+    save({"weight": torch.ones(2)}, tmp_path / name)
+    with pytest.raises(api.InputError, match=r"not a model or a checkpoint as fastecb writes.*cnn_weights"):
+        api.load(tmp_path / name)
