@@ -116,7 +116,7 @@ class Predictor:
         references = self._references() if none_of_these else None
         head, predictions = self.classifier.model.cnn_head, []
         for found, crops in self.batches(images, on_error, on_note):
-            with torch.no_grad(), whole_float32():
+            with torch.no_grad(), whole_float32(self.device):
                 features = self._encode(self.classifier.normalized(crops))
                 hidden = head.fc1(features)
                 ranked = self._ranked(head.classify(hidden).softmax(1), int(top_k or 1))

@@ -34,10 +34,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 @contextmanager
-def whole_float32() -> Iterator[None]:
+def whole_float32(device: torch.device) -> Iterator[None]:
     """Without TF32, which would make a GPU's answers differ from a CPU's and from the exported model's."""
     backends: Any = torch.backends
-    operations = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul)
+    operations = {
+        "cuda": (backends.cudnn.conv, backends.cuda.matmul),
+        "cpu": (backends.mkldnn.conv, backends.mkldnn.matmul),
+    }[device.type]
     lowered = [(one, one.fp32_precision) for one in operations if one.fp32_precision not in ("none", "ieee")]
     for operation, _ in lowered:
         operation.fp32_precision = "ieee"

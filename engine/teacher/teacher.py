@@ -49,7 +49,7 @@ class Teacher:
             return cls(config, config.model, config.data.image_size)
         if own.kwargs.get("num_classes") or own.model == "alexnet":
             raise InputError("A teacher gives features: name a timm model, and leave out num_classes.")
-        kwargs = own.kwargs | {"num_classes": 0}
+        kwargs: dict[str, Any] = own.kwargs | {"num_classes": 0}
         if pixels := {name: given for name in ("mean", "std") if (given := getattr(own, name))}:
             kwargs["pretrained_cfg_overlay"] = kwargs.get("pretrained_cfg_overlay", {}) | pixels
         model = ModelConfig(

@@ -54,7 +54,7 @@ def _attention(*parts: torch.Tensor, **options: Any) -> torch.Tensor:
         for name, value in options.items()
     )
     if has_options or any(part.dtype != torch.bfloat16 or part.shape[-2] > MOST_TOKENS for part in parts):
-        return F.scaled_dot_product_attention(*parts, **options)
+        return F.scaled_dot_product_attention(*parts, **options)  # type: ignore[arg-type]
     query, key, value = (part.contiguous() for part in parts)
     # Softmax is blind to what all keys share, and smaller scores lose less to rounding.
     key = key - key.detach().mean(-2, keepdim=True)

@@ -14,6 +14,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.models.building import build_encoder, build_modules, load_initial_weights
+from fastecb.engine.models.normalization import CONVERSION
 from fastecb.engine.models.weights import load_weights
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
@@ -114,6 +115,7 @@ def test_local_files_take_the_place_of_downloads(toy_config, tmp_path):
     run.train(config := toy_config(NO_STEPS | files | {"model.pretrained": True}))
     for role in ("cnn", "vit"):
         loaded = within(start_of_adaptation(config), f"{role}.")
+        assert (loaded.pop(CONVERSION, None) is None) == (role == "cnn")  # the ViT's tag declares 0.5
         torch.testing.assert_close(loaded, dict(modules[role].state_dict()), rtol=0, atol=0)
 
 
@@ -168,6 +170,8 @@ def test_a_runs_own_files_start_another(toy_config):
     modules = started_from(vit_weights=checkpoint, cnn_weights=checkpoint)
     for role in ("vit", "cnn"):
         expected = within(Checkpoint.read(checkpoint).state, f"{role}.")
+        if role == "vit":  # which learnt with ImageNet's mean and std, and keeps them
+            expected[CONVERSION] = torch.tensor([[1.0] * 3, [0.0] * 3], dtype=torch.float64)
         torch.testing.assert_close(dict(modules[role].state_dict()), expected, rtol=0, atol=0)
     deployed = DeployedModel(folder.path).cnn.state_dict()
     twins = {"vit": config.model.cnn, "vit_kwargs": config.model.cnn_kwargs}
