@@ -47,6 +47,7 @@ test-oldest: $(OLDEST)/.full tree
 lint: install tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p fastecb -p benchmarks --exclude '(test_.*|conftest)\.py'
 
 bench: install census

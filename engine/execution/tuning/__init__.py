@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.tuning import records, timing
 from fastecb.engine.execution.tuning.choice import DEFAULT, ONE_STREAM, VARIANTS, choose, with_winners
@@ -16,11 +15,12 @@ def tune(learner: Learner, stored: Record, note: Callable[[str], None]) -> Recor
     Every rank must call it, before the step is checked: what is tuned is then what is checked.
     """
     config, world = learner.config, learner.world
-    phase: Phase = "adapt" if config.schedule.adapt_steps else "warmup"
-    if not config.runtime.tune or not (candidates := _candidates(learner, phase)):
+    # The method's stage has the costliest step. Without one, the longest stage gains most.
+    stage = max(learner.stages.values(), key=lambda s: (s.runs_method and s.steps > 0, s.steps)).name
+    if not config.runtime.tune or not (candidates := _candidates(learner, stage)):
         return {}
     wanted = world.from_first(lambda: records.subject(learner))
-    file = records.cache_file(learner, phase, wanted)
+    file = records.cache_file(learner, stage, wanted)
     record = (
         stored
         if records.serves(stored, wanted)
@@ -28,22 +28,22 @@ def tune(learner: Learner, stored: Record, note: Callable[[str], None]) -> Recor
     )
     if record is None:
         note("Timing a few forms of the step, once for this GPU and these shapes.")
-        path = learner.paths[phase]
+        path = learner.paths[stage]
         winners, times = choose(
             candidates,
-            lambda names: timing.step_ms(learner, phase, with_winners(path, names)),
+            lambda names: timing.step_ms(learner, stage, with_winners(path, names)),
             lambda: timing.clock(learner),
         )
         record = wanted | {"winners": winners, "step_ms": times}
         if world.is_first and times[DEFAULT] is not None:
             records.write_cached(file, record)
     learner.paths = {each: with_winners(path, record["winners"]) for each, path in learner.paths.items()}
-    learner.take(learner.paths[phase])
+    learner.take(learner.paths[stage])
     return record
 
 
-def _candidates(learner: Learner, phase: Phase) -> list[str]:
-    path = learner.paths[phase]
+def _candidates(learner: Learner, stage: str) -> list[str]:
+    path = learner.paths[stage]
     learner.take(path)
     has_variants = any(isinstance(encoder.forward, FusedResNet) for encoder, _ in learner.branches.values())
     on_gpu = learner.world.device.type == "cuda"

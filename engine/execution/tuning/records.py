@@ -9,7 +9,6 @@ from typing import Any
 from fastecb.data_pipeline.atomic import write_text
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.survey import cache_folder
-from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.tuning.choice import CANDIDATES
 from fastecb.engine.runs.environment import hardware, versions
@@ -44,10 +43,10 @@ def serves(record: object, wanted: Record) -> bool:
     )
 
 
-def cache_file(learner: Learner, phase: Phase, wanted: Record) -> Path:
+def cache_file(learner: Learner, stage: str, wanted: Record) -> Path:
     """A new run times again after an upgrade, while a resumed one keeps what it had."""
     folder = cache_folder(as_path(learner.config.data.cache_dir))
-    return folder / f"tuning-{_digest(wanted, phase, versions())}.json"
+    return folder / f"tuning-{_digest(wanted, stage, versions())}.json"
 
 
 def read_cached(file: Path, wanted: Record) -> Record | None:

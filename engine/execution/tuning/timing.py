@@ -5,7 +5,6 @@ import statistics
 import torch
 
 from fastecb.engine import timing
-from fastecb.engine.config.schema import Phase
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.made_up import made_up_batch
@@ -20,11 +19,11 @@ def clock(learner: Learner) -> float:
     return learner.world.from_first(lambda: now)
 
 
-def step_ms(learner: Learner, phase: Phase, path: FastPath) -> float | None:
+def step_ms(learner: Learner, stage: str, path: FastPath) -> float | None:
     """None if the step cannot take that path here. The learner's state is kept."""
     before = learner.state()
     try:
-        return _median_ms(learner, phase, path)
+        return _median_ms(learner, stage, path)
     except torch.OutOfMemoryError:
         if learner.world.size > 1:  # the others could be anywhere in their step
             raise
@@ -34,8 +33,8 @@ def step_ms(learner: Learner, phase: Phase, path: FastPath) -> float | None:
         release_memory()
 
 
-def _median_ms(learner: Learner, phase: Phase, path: FastPath) -> float | None:
-    stepper = Stepper(learner, phase, made_up_batch(learner, phase), warn=lambda _: None, path=path)
+def _median_ms(learner: Learner, stage: str, path: FastPath) -> float | None:
+    stepper = Stepper(learner, stage, made_up_batch(learner, stage), warn=lambda _: None, path=path)
     if stepper.path != path:
         return None
     stepper(0)  # a graph's first replay also uploads it
