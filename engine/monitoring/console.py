@@ -142,7 +142,7 @@ def _verdict(result: Result) -> Iterator[str]:
     if selected["cnn"] is None:
         cause = (
             "Every labelled target image was trained on or chose the model"
-            if result["data"]["listed_test"] or result["data"]["validation"]
+            if any(result["data"][name] for name in ("listed_test", "validation", "labeled_target"))
             else "The target has no labels"
         )
         yield f"{cause}, so there is no accuracy."

@@ -31,7 +31,7 @@ def selection_in_words(result: Result) -> str:
     if not any(stage["steps"] for stage in later):
         return f"The {title} weights are selected."
     by = "on the validation images" if result["selection"] == "validation" else f"by `{result['selection']}`"
-    return f"All that followed did harm {by}, so the {title} weights stay selected."
+    return f"No later weights scored as high {by}, so the {title} weights stay selected."
 
 
 def score_in_words(result: Result) -> str:

@@ -149,10 +149,8 @@ def _table(
     for settings, members in by_settings.items():
         for kind in ("selected", "oracle"):
             add_row(describe(settings, by_settings), kind, members, kind)
-    if harmed := sum(run.result["selected"]["step"] == 0 < run.result["last"]["step"] for run in runs):
-        notes.append(
-            f"In {harmed} of {len(runs)} runs adaptation did harm, and an earlier stage stayed selected."
-        )
+    if earlier := sum(run.result["selected"]["step"] == 0 < run.result["last"]["step"] for run in runs):
+        notes.append(f"In {earlier} of {len(runs)} runs the selected weights are from before adaptation.")
     if benchmark:
         names = {label: benchmark.task_name(task) for label, task in tasks.items()}
         for method, results in benchmark.results().items():

@@ -16,6 +16,10 @@ from fastecb.engine.training.interrupts import Interrupted, deferred_signals
 POLL_SECONDS, SHOW_SECONDS = 0.2, 5.0
 # The status of a run that has saved itself on Slurm's warning that its time is nearly up.
 OUT_OF_TIME = 128 + signal.SIGUSR2
+_ENDINGS = {
+    OUT_OF_TIME: "reached its time limit again with no step taken (raise timeout_min with --submit-with)",
+    -signal.SIGKILL: "was killed, as the system does when it runs out of memory",
+}
 
 
 def run_sweep(sweep: Sweep, launcher: Launcher, observer: Observer) -> list[Job]:
@@ -47,6 +51,7 @@ class _Queue:
     running: dict[Slot, tuple[Job, Process]] = field(default_factory=dict)
     failed: list[Job] = field(default_factory=list)
     told: set[str] = field(default_factory=set)
+    timed_out_at: dict[Job, str] = field(default_factory=dict)
     shown_at: float = field(default_factory=time.monotonic)
 
     def work(self) -> list[Job]:
@@ -88,7 +93,8 @@ class _Queue:
                 continue
             process.communicate()
             del self.running[slot]
-            if status == OUT_OF_TIME:
+            if status == OUT_OF_TIME and self.timed_out_at.get(job) != so_far(job):
+                self.timed_out_at[job] = so_far(job)
                 self.waiting.insert(0, job)
                 continue
             if status == 0:
@@ -101,9 +107,7 @@ class _Queue:
             log = job.folder.path / LOG_NAME
             ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-3:]
             skipped = f", so the {len(stranded)} runs that need it are skipped" if stranded else ""
-            how = f"failed with status {status}"
-            if status == -signal.SIGKILL:
-                how = "was killed, as the system does when it runs out of memory"
+            how = _ENDINGS.get(status, f"failed with status {status}")
             summary = f"{job.name} {how}{skipped}. The end of {log}:"
             self.observer.warn("\n  ".join([summary, *ending]))
 

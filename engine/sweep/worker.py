@@ -8,6 +8,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from fastecb.engine.config.loading import load_config
+from fastecb.engine.training.interrupts import stop_at_once
 from fastecb.engine.training.terminal import errors_as_exit_status, train_in_terminal
 
 
@@ -23,6 +24,8 @@ def _stop_with_the_sweep() -> None:
 
 def train_into_log(request: str, log: str) -> int:
     """On a cluster, which stops its jobs itself. Returns the exit status."""
+    # The warning of the time limit. submitit's own handler would fail the job, with nothing saved.
+    signal.signal(signal.SIGUSR2, stop_at_once)
     with (
         Path(log).open("a", buffering=1, encoding="utf-8") as file,
         redirect_stdout(file),

@@ -17,11 +17,18 @@ class Interrupted(Exception):
         self.exit_status = 128 + signal_number
 
 
+def stop_at_once(number: int, _: object) -> None:
+    """A handler for the times when there is nothing to save. `deferred_signals` takes its place meanwhile."""
+    raise SystemExit(128 + number)
+
+
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """The signals received so far. Launchers send several for one Ctrl-C, so a second changes nothing."""
     received: list[int] = []
-    unhandled = (number for number in _FATAL_BY_DEFAULT if signal.getsignal(number) == signal.SIG_DFL)
+    unhandled = (
+        each for each in _FATAL_BY_DEFAULT if signal.getsignal(each) in (signal.SIG_DFL, stop_at_once)
+    )
     numbers = (signal.SIGINT, signal.SIGTERM, *unhandled)
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))

@@ -8,6 +8,7 @@ import pytest
 import fastecb
 from fastecb.engine.runs.folder import RunFolder
 from tests import toy
+from tests.engine.training import outside_stage
 
 PAGE = (toy.REPOSITORY / "docs" / "observers.md").read_text(encoding="utf-8")
 
@@ -20,7 +21,9 @@ def documented(name):
 
 
 def curve(run):
-    return [row["loss/supervised_cnn"] for row in RunFolder(run.path).metrics()]
+    return [
+        row["loss/supervised_cnn"] for row in RunFolder(run.path).metrics() if "loss/supervised_cnn" in row
+    ]
 
 
 def test_each_observer_hears_the_whole_run(toy_config):
@@ -71,14 +74,19 @@ def test_weights_and_biases_gets_the_curves_and_the_result(toy_config, tmp_path,
 
 @pytest.mark.slow
 def test_mlflow_gets_the_curves_and_the_result(toy_config, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = pytest.importorskip("mlflow")
-    run = fastecb.train(toy_config().to_dict(), observers=[documented("MLflow")], progress=False)
+    stage = {"name": f"{outside_stage.__file__}:Sharpen", "steps": 3}
+    run = fastecb.train(
+        toy_config().to_dict(), {"schedule.extra_stages": [stage]}, observers=[documented("MLflow")]
+    )
     history = mlflow.MlflowClient().get_metric_history(
         mlflow.last_active_run().info.run_id, "loss/supervised_cnn"
     )
-    assert [(point.step, point.value) for point in history] == list(enumerate(curve(run), 1))
+    assert [(point.step, point.value) for point in history] == list(
+        zip([1, 2, 3, 4, 8, 9, 10, 11], curve(run), strict=True)
+    )
     (stored,) = (tmp_path / "mlruns").rglob("result.json")
     assert json.loads(stored.read_text())["selected"] == run.result["selected"]

@@ -45,7 +45,7 @@ def test_a_table_says_when_its_figure_is_the_warmups(made_up, tmp_path):
     folder = made_up(60, {"seed": 2})
     folder.write_result(folder.result() | {"selected": folder.result()["selected"] | {"step": 0}})
     (table,) = build_tables(collect_runs([tmp_path / "runs"])[0])
-    assert "In 1 of 2 runs adaptation did harm" in " ".join(table.notes)
+    assert "In 1 of 2 runs the selected weights are from before adaptation" in " ".join(table.notes)
 
 
 def test_a_mean_needs_every_task(made_up, tmp_path):

@@ -1,7 +1,12 @@
 """Variants, what a sweep shows while it runs, and submitit."""
 
 import json
+import os
 import re
+import signal
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +14,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.monitoring.console import console_observer
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.sweep import runner
-from fastecb.engine.sweep.launchers import ThisMachine
+from fastecb.engine.sweep.launchers import Cluster, ThisMachine
 from fastecb.engine.sweep.progress import so_far
 from tests.engine.commands import fastecb
 from tests.engine.sweep.sweeps import plan, run_jobs_here
@@ -122,6 +127,40 @@ def test_submitits_local_executor_runs_the_warmup_first_and_reports_a_failure(sw
     assert events[:2] == [("Started", "warmup,without-vit"), ("Finished", "warmup,without-vit")]
     assert events[2:] == [("Started", "name=mcc"), ("Started", "name=sla"), ("Finished", "name=mcc")]
     assert status == 3 and " as job " in err and "Test accuracy" in err and "needs labelled target" in err
+
+
+@pytest.mark.slow
+def test_a_job_that_submitit_warns_of_its_time_limit_saves_and_is_submitted_again(sweep_file):
+    pytest.importorskip("submitit")
+    sweep = plan(sweep_file(schedule={"warmup_steps": 0, "adapt_steps": 60}))
+    (run,), jobs = sweep.runs, []
+
+    class Warned(Cluster, Observer):
+        def start(self, *arguments):
+            process, where = super().start(*arguments)
+            jobs.append(process._job)
+            deadline = time.monotonic() + 120
+            while so_far(run) == "starting" and time.monotonic() < deadline:
+                time.sleep(0.05)
+            if len(jobs) == 1:
+                controller = jobs[0].job_id  # which forwards the warning to its one child
+                task = Path(f"/proc/{controller}/task/{controller}/children").read_text()
+                os.kill(int(task), signal.SIGUSR2)
+            return process, where
+
+    cluster = Warned(sweep, "local", {}, 1)
+    assert not runner.run_sweep(sweep, cluster, cluster)
+    assert [job.result() for job in jobs] == [runner.OUT_OF_TIME, 0]
+    assert [row["step"] for row in run.folder.metrics()] == list(range(1, 61))
+
+
+def test_a_job_that_runs_out_of_time_twice_at_one_step_fails(sweep_file):
+    ended = SimpleNamespace(poll=lambda: runner.OUT_OF_TIME, communicate=lambda: None)
+    launcher = SimpleNamespace(slots=[0], start=lambda request, log, slot: (log.touch() or ended, ""))
+    observer, warnings, sweep = Observer(), [], plan(sweep_file())
+    observer.warn = warnings.append
+    assert runner.run_sweep(sweep, launcher, observer) == sweep.runs
+    assert "raise timeout_min" in warnings[0]
 
 
 def test_a_missing_cluster_or_an_unknown_parameter_is_named(sweep_file, capsys, monkeypatch):
