@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fastecb.engine.monitoring.observers import Observer
     from fastecb.engine.runs.records import Result
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "Observer", "Result", "Run", "adapt", "load", "train"]
 _ON_FIRST_USE = {
     "InputError": "fastecb.data_pipeline.errors",

@@ -1,4 +1,4 @@
-"""Before a phase's first step: does the step, as it will run on this card, agree with the plain one?"""
+"""Before a phase's first step: does the step, as it will run on this GPU, agree with the plain one?"""
 
 from collections.abc import Callable
 from dataclasses import replace
