@@ -24,12 +24,12 @@ def check_matrix(name: str, matrix: Tensor, *, or_map: bool = False) -> None:
         raise ValueError(f"{name} must have {count} dimensions and a class, not shape {tuple(shape)}")
 
 
-def check_student_and_teacher(student: Tensor, teacher: Tensor, probabilities: bool) -> None:
+def check_teaching(
+    student: Tensor, teacher: Tensor, temperature: float, probabilities: bool, reduction: str
+) -> None:
     check_matrix("student", student, or_map=True)
     (_check_factor if probabilities else check_partner)("teacher", teacher, student.shape, "student", student)
-
-
-def check_reduction(reduction: str) -> None:
+    check_positive("temperature", temperature)
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 

@@ -5,12 +5,7 @@ from torch import Tensor
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
 from fastecb.kernels.losses import distillation, unguarded
-from fastecb.kernels.losses.checks import (
-    check_positive,
-    check_reduction,
-    check_row_weight,
-    check_student_and_teacher,
-)
+from fastecb.kernels.losses.checks import check_row_weight, check_teaching
 from fastecb.kernels.losses.maps import REDUCTIONS, as_map, row_shape
 
 
@@ -38,9 +33,7 @@ def consistency_loss(
         >>> consistency_loss(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), probabilities=True)
         tensor(0.2500)
     """
-    check_student_and_teacher(student, teacher, probabilities)
-    check_positive("temperature", temperature)
-    check_reduction(reduction)
+    check_teaching(student, teacher, temperature, probabilities, reduction)
     if kind not in ("mse", "kl"):
         raise ValueError(f"kind must be 'mse' or 'kl', not {kind!r}")
     if mask is not None:

@@ -173,6 +173,14 @@ def _form(probabilities: bool, sharpness: float) -> int:
     return (LOGITS if not probabilities else GIVEN if sharpness == 1 else POWERS).value
 
 
+def _shared_arguments(
+    student: Tensor, teacher: Tensor | None, weight: Tensor | None, *teaching: Any
+) -> tuple[Any, ...]:
+    layout, (sharpness, probabilities, kind, reduction) = layout_of(student), teaching
+    inputs = strided_map(student), strided_map(teacher), flat(weight), layout.rows, layout.sizes
+    return *inputs, sharpness, _form(probabilities, sharpness), int(kind), int(reduction)
+
+
 def _allocate(student: Tensor, *inputs: Any) -> list[Tensor]:
     kind, reduction = inputs[-2:]
     loss = allocate_reduced(student, reduction)
@@ -196,9 +204,8 @@ def _forward(
     results, layout = _allocate(student, kind, reduction), layout_of(student)
     written = results[0], tuple(results[1:]) or None, *layout.meeting(results[0])
     selecting = flat(thresholds), threshold, sharpness, _form(probabilities, sharpness), strict, per_row
-    inputs = strided_map(student), strided_map(teacher), flat(weight), layout.rows, layout.sizes
-    teaching = label_sharpness, _form(probabilities, label_sharpness), kind, reduction
-    launch(distillation_forward, layout.grid, *written, *selecting, *inputs, *teaching, **layout.options)
+    shared = _shared_arguments(student, teacher, weight, label_sharpness, probabilities, kind, reduction)
+    launch(distillation_forward, layout.grid, *written, *selecting, *shared, **layout.options)
     return results
 
 
@@ -210,23 +217,10 @@ def _save(inputs: tuple[Any, ...], results: list[Tensor]) -> tuple[tuple[Any, ..
     return (student, *needed), tuple(map(float, inputs[-4:]))
 
 
-def _backward(
-    grads: Gradients,
-    upstream: Tensor,
-    student: Tensor,
-    teacher: Tensor | None,
-    weight: Tensor | None,
-    mask: Tensor | None,
-    labels: Tensor | None,
-    label_sharpness: float,
-    probabilities: float,
-    kind: float,
-    reduction: float,
-) -> None:
-    layout = layout_of(student)
-    teaching = label_sharpness, _form(bool(probabilities), label_sharpness), int(kind), int(reduction)
-    inputs = strided_map(student), strided_map(teacher), flat(weight), layout.rows, layout.sizes
-    args = flat(upstream), strided_map(grads[0]), mask, labels, *inputs, *teaching
+def _backward(grads: Gradients, upstream: Tensor, *saved: Any) -> None:
+    student, teacher, weight, mask, labels, *teaching = saved
+    layout, shared = layout_of(student), _shared_arguments(student, teacher, weight, *teaching)
+    args = flat(upstream), strided_map(grads[0]), mask, labels, *shared
     launch(distillation_backward, layout.grid, *args, **layout.options)
 
 

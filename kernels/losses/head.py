@@ -12,7 +12,7 @@ from fastecb.kernels.launch import launch, uses_kernels
 from fastecb.kernels.losses import unguarded
 from fastecb.kernels.losses.checks import check_matrix, check_partner, check_positive, check_threshold
 from fastecb.kernels.losses.fuse import Gradients, fuse
-from fastecb.kernels.losses.head_backward import head_gradients, head_slopes
+from fastecb.kernels.losses.head_backward import head_slopes, launch_gradients
 from fastecb.kernels.losses.head_forward import SUMMARIES, head_forward
 from fastecb.kernels.losses.last_program import counter_for
 from fastecb.kernels.losses.maps import flat
@@ -92,27 +92,20 @@ class _Plan(NamedTuple):
     forward: dict[str, int]
     slopes_grid: tuple[int, int]
     slopes: dict[str, int]
-    gradient_blocks: tuple[int, int, int]
-    """How many tiles cover the rows, the classes and the width."""
     gradients: dict[str, int]
 
 
 @lru_cache(maxsize=1024)
 def _plan(rows: int, classes: int, width: int, dtype: torch.dtype) -> _Plan:
     kind = "float64" if dtype == torch.float64 else "small" if rows * classes <= _FEW_LOGITS else "large"
-    logits, gradients = {**_LOGIT_TILES[kind], "WIDTH": width}, {**_GRADIENT_TILES[kind], "WIDTH": width}
+    logits = {**_LOGIT_TILES[kind], "WIDTH": width}
     row_blocks, class_blocks = max(cdiv(rows, logits["ROWS"]), 1), cdiv(classes, logits["CLASSES"])
     chunks = cdiv(class_blocks, min(cdiv(_ENOUGH_PROGRAMS, row_blocks), _MAX_SPLITS))
     splits = cdiv(class_blocks, chunks)
     padded_splits = next_power_of_2(splits)
     merged_rows = min(max(next_power_of_2(rows), 32), 1024 // padded_splits)
     forward = {**logits, "CHUNKS": chunks, "SPLITS": padded_splits, "MERGED_ROWS": merged_rows}
-    blocks = (
-        cdiv(rows, gradients["ROWS"]),
-        cdiv(classes, gradients["ROWS"]),
-        cdiv(width, gradients["COLUMNS"]),
-    )
-    return _Plan((row_blocks, splits), forward, (row_blocks, class_blocks), logits, blocks, gradients)
+    return _Plan((row_blocks, splits), forward, (row_blocks, class_blocks), logits, _GRADIENT_TILES[kind])
 
 
 def _allocate(hidden: Tensor, *_: Any) -> list[Tensor]:
@@ -141,33 +134,13 @@ def _forward(
     return results
 
 
-def _backward(
-    grads: Gradients,
-    upstream: Tensor,
-    hidden: Tensor,
-    weight: Tensor,
-    stats: Tensor,
-    mask: Tensor,
-    labels: Tensor,
-    scale: float,
-) -> None:
+def _backward(grads: Gradients, upstream: Tensor, *saved: Any) -> None:
+    hidden, weight, stats, mask, labels, scale = saved
     rows, (classes, width) = hidden.shape[0], weight.shape
     plan, slopes = _plan(rows, classes, width, hidden.dtype), stats.new_empty(rows, classes)
-    saved = strided(hidden), strided(weight), stats, mask
-    launch(head_slopes, plan.slopes_grid, *saved, labels, slopes, rows, classes, scale, **plan.slopes)
-    row_blocks, class_blocks, width_blocks = plan.gradient_blocks
-    blocks = row_blocks * (grads[0] is not None) + class_blocks * (grads[1] is not None)
-    launch(
-        head_gradients,
-        (blocks, width_blocks),
-        *saved,
-        slopes,
-        upstream,
-        *grads,
-        rows,
-        classes,
-        **plan.gradients,
-    )
+    args = strided(hidden), strided(weight), stats, mask, labels, slopes, rows, classes, scale
+    launch(head_slopes, plan.slopes_grid, *args, **plan.slopes)
+    launch_gradients(grads, upstream, plan.gradients, hidden, weight, stats, mask, slopes)
 
 
 _fused = fuse(

@@ -1,8 +1,13 @@
 """The fused head's backward kernels: one computes the student's logits again, and one both products."""
 
+import math
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fastecb.kernels.launch import launch
+from fastecb.kernels.losses.fuse import Gradients
 from fastecb.kernels.losses.head_logits import cosine_logits, floored
 from fastecb.kernels.losses.rows import (
     block_of,
@@ -12,6 +17,7 @@ from fastecb.kernels.losses.rows import (
     row_kernel,
     rows_of,
     store_tile,
+    strided,
 )
 
 
@@ -107,3 +113,12 @@ def head_gradients(
             column, in_classes = block_of(block, classes, ROWS)
             push = _product((slopes + column, in_classes, classes, rows), hidden, mask, WIDTH, COLUMNS, STEP)
             store_tile(weight_grad, push * share, column, in_classes, WIDTH)
+
+
+def launch_gradients(grads: Gradients, upstream: Tensor, tile: dict[str, int], *head: Tensor) -> None:
+    """Fill those of `grads` that are not None. `head` is the first five arguments of `head_gradients`."""
+    hidden, weight, stats, mask, slopes = head
+    width = hidden.shape[1]
+    if blocks := sum(math.ceil(grad.shape[0] / tile["ROWS"]) for grad in grads if grad is not None):
+        args = strided(hidden), strided(weight), stats, mask, slopes, upstream, *grads, *slopes.shape
+        launch(head_gradients, (blocks, math.ceil(width / tile["COLUMNS"])), *args, WIDTH=width, **tile)

@@ -5,13 +5,7 @@ from torch import Tensor
 from fastecb.kernels import reference
 from fastecb.kernels.launch import uses_kernels
 from fastecb.kernels.losses import distillation, unguarded
-from fastecb.kernels.losses.checks import (
-    check_positive,
-    check_reduction,
-    check_row_weight,
-    check_student_and_teacher,
-    check_threshold,
-)
+from fastecb.kernels.losses.checks import check_positive, check_row_weight, check_teaching, check_threshold
 from fastecb.kernels.losses.maps import REDUCTIONS, as_map, row_shape
 from fastecb.kernels.losses.selection import split_threshold
 from fastecb.kernels.reference import PseudoLabels
@@ -49,9 +43,7 @@ def pseudo_label_loss(
         >>> pseudo_label_loss(torch.zeros(2, 2), torch.tensor([[0.0, 9.0], [0.0, 0.1]]), 0.95)[:3]
         (tensor(0.3466), tensor([ True, False]), tensor([1, 1]))
     """
-    check_student_and_teacher(student, teacher, probabilities)
-    check_positive("temperature", temperature)
-    check_reduction(reduction)
+    check_teaching(student, teacher, temperature, probabilities, reduction)
     check_threshold(threshold, row_shape(student) if per_row else (student.shape[1],), "student", student)
     check_positive("label_temperature", label_temperature)
     if weight is not None:

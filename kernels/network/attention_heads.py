@@ -46,19 +46,9 @@ class _SplitHeads(torch.autograd.Function):
         query, key, value = (grad.transpose(1, 2).contiguous() for grad in grads)
         images, tokens, heads, head_width = query.shape
         joined = query.new_empty((images, tokens, 3 * heads * head_width))
-        tiling = Tiling.of(images * tokens, heads * head_width, 256)
-        partials = tiling.partials(query, 3)
-        launch(
-            _join,
-            tiling.strips,
-            query,
-            key,
-            value,
-            joined,
-            partials,
-            tiling.rows,
-            **tiling.constants(query.dtype),
-        )
+        tiling = Tiling.of((images, tokens, heads * head_width), query.dtype, 256)
+        partials = tiling.per_column(query, tiling.strips[0], 3)
+        launch(_join, tiling.strips, query, key, value, joined, partials, tiling.rows, **tiling.constants)
         return joined, total(partials).flatten(), None
 
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from fastecb.kernels.launch import launch
 from fastecb.kernels.network.batch_statistics import (
     Normalising,
     Peers,
@@ -15,7 +14,7 @@ from fastecb.kernels.network.batch_statistics import (
     finish_moments,
     load_statistics,
 )
-from fastecb.kernels.network.channel_tiling import store_gates
+from fastecb.kernels.network.channel_tiling import new_gates, store_gates
 from fastecb.kernels.network.tiling import tile_columns, tile_offsets
 
 
@@ -98,34 +97,23 @@ class _BatchNorm(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         graph = grad_enabled and any(ctx.needs_input_grad)
         x = x.contiguous(memory_format=torch.channels_last)
-        normalising = Normalising(x, norm, peers, graph=graph)
-        tiling, sums, gates = normalising.tiling, normalising.moments(x), None
+        ctx.normalising = Normalising(x, norm, peers, relu=relu, graph=graph)
+        tiling, output, gates = ctx.normalising.tiling, torch.empty_like(x), None
         if shortcut is not None:
             shortcut = shortcut.contiguous(memory_format=torch.channels_last)
-            gates = tiling.gates(x) if graph else None
-        output = torch.empty_like(x)
-        launch(
-            _normalise, tiling.grid, x, shortcut, shortcut_statistics, output, gates, tiling.rows,
-            *sums.arguments, RELU=relu, **sums.constants, **tiling.constants,
-        )  # fmt: skip
+            gates = new_gates(x, tiling) if graph else None
+        args = x, shortcut, shortcut_statistics, output, gates, tiling.rows
+        ctx.normalising.forward(_normalise, tiling.strips, *args, RELU=relu)
         ctx.save_for_backward(x, gates)
         ctx.set_materialize_grads(False)
-        ctx.relu, ctx.normalising = relu, normalising
         return output, output.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        x, gates = ctx.saved_tensors
-        tiling, joins = ctx.normalising.tiling, gates is not None
-        grad, sums, affine_grads = ctx.normalising.gradient_moments(
-            x, grads, relu=ctx.relu, gates=gates, joins=joins
-        )
-        x_grad = torch.empty_like(x)
-        launch(
-            _input_gradient, tiling.grid, x, grad, x_grad, tiling.rows, *sums.arguments,
-            GATE=ctx.relu and not joins, **sums.constants, **tiling.constants,
-        )  # fmt: skip
-        return x_grad, *affine_grads, grad if joins else None, None, None, None, None, None
+        (x, gates), normalising = ctx.saved_tensors, ctx.normalising
+        rows, is_ungated = normalising.tiling.rows, normalising.relu and gates is None
+        found = normalising.backward(_input_gradient, x, grads, rows, gates=gates, GATE=is_ungated)
+        return *found, None, None, None, None, None
 
 
 class _DeferredBatchNorm(torch.autograd.Function):
@@ -137,17 +125,12 @@ class _DeferredBatchNorm(torch.autograd.Function):
         peers: Peers | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         x = x.contiguous(memory_format=torch.channels_last)
-        normalising = Normalising(x, norm, peers, graph=True)
-        tiling, sums = normalising.tiling, normalising.moments(x)
-        launch(
-            _record_statistics, (1, tiling.grid[1]), x, *sums.arguments, **sums.constants, **tiling.constants
-        )
-        assert normalising.statistics is not None
-        statistics = normalising.statistics.detach()
+        ctx.normalising = Normalising(x, norm, peers, relu=False, graph=True)
+        ctx.normalising.forward(_record_statistics, (1, ctx.normalising.tiling.strips[1]), x)
+        statistics = ctx.normalising.statistics.detach()
         ctx.save_for_backward(x, None)
         ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)
-        ctx.relu, ctx.normalising = False, normalising
         return x.detach(), statistics
 
     @staticmethod

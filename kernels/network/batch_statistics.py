@@ -1,6 +1,6 @@
 """Batch norm's sums over the batch, kept apart from its normalising so that ranks can share them."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import nn
 
 from fastecb.kernels.launch import launch
-from fastecb.kernels.network.channel_tiling import ChannelTiling, load_gates
+from fastecb.kernels.network.channel_tiling import channel_tiling, load_gates
 from fastecb.kernels.network.tiling import sum_partials, tile_columns, tile_offsets, total
 
 
@@ -19,13 +19,6 @@ class Peers(Protocol):
     def size(self) -> int: ...
 
     def sum_(self, tensor: torch.Tensor) -> None: ...
-
-
-class Sums(NamedTuple):
-    """A kernel's arguments for `finish_moments` or `finish_gradient_moments`."""
-
-    arguments: tuple[torch.Tensor | int | None, ...]
-    constants: dict[str, object]
 
 
 @triton.jit
@@ -164,67 +157,75 @@ def finish_gradient_moments(
     return scale[None, :], slope[None, :], constant[None, :]
 
 
-def _share(partials: torch.Tensor, peers: Peers | None) -> tuple[torch.Tensor, int]:
-    if peers is None:
-        return partials, 1
-    totals = total(partials)
-    peers.sum_(totals)
-    return totals[None], peers.size
-
-
 class Normalising:
-    """One pass of `norm` over `x`, by the batch's statistics or, in eval mode, by its running ones."""
+    """One pass of `norm` over `x`, by the batch's statistics or, in eval mode, by its running ones.
 
-    def __init__(self, x: torch.Tensor, norm: nn.BatchNorm2d, peers: Peers | None, *, graph: bool) -> None:
-        self.tiling = ChannelTiling.of(x)
+    Each way is two launches: one sums over the batch, and the caller's `kernel` finishes the sums.
+    """
+
+    def __init__(
+        self, x: torch.Tensor, norm: nn.BatchNorm2d, peers: Peers | None, *, relu: bool, graph: bool
+    ) -> None:
+        self.tiling, self.relu = channel_tiling(x), relu
         # Rows of scale, shift, mean and inverse deviation.
-        self.statistics = self.tiling.per_channel(x, 4) if graph else None
+        self.statistics = self.tiling.per_column(x, 4) if graph else None
         self._norm, self._peers = norm, peers if norm.training else None
-        self._count = self.tiling.rows * (peers.size if peers else 1) if norm.training else None
+        self._ranks = self._peers.size if self._peers else 1
+        self._count = self.tiling.rows * self._ranks if norm.training else None
         if self._count is not None and self._count < 2:
             raise ValueError("batch norm needs more than one value a channel")
 
-    def moments(self, x: torch.Tensor) -> Sums:
-        """The kernel that finishes them fills `statistics`, and updates the running statistics."""
+    def forward(
+        self, kernel: Any, grid: tuple[int, int], x: torch.Tensor, *args: Any, **constants: Any
+    ) -> None:
+        """Launch `kernel` on `x`, `args` and the arguments of `finish_moments`."""
         tiling, norm, partials, pivots, strips = self.tiling, self._norm, None, None, 1
         if self._count is not None:
-            partials, pivots = tiling.per_channel(x, tiling.grid[0], 2), tiling.per_channel(x)
-            launch(
-                _moments, tiling.grid, x, norm.running_mean, pivots, partials, tiling.rows, **tiling.constants
-            )
-            partials, _ = _share(partials, self._peers)
+            partials, pivots = tiling.per_column(x, tiling.strips[0], 2), tiling.per_column(x)
+            summing = x, norm.running_mean, pivots, partials, tiling.rows
+            launch(_moments, tiling.strips, *summing, **tiling.constants)
+            partials = self._shared(partials)
             strips = len(partials)
         own = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
-        return Sums(
-            (partials, pivots, *own, self.statistics, self._count, strips),
-            {"BLOCK_STRIPS": triton.next_power_of_2(strips), "EPS": norm.eps, "MOMENTUM": norm.momentum},
-        )
+        sums = partials, pivots, *own, self.statistics, self._count, strips
+        constants.update(BLOCK_STRIPS=triton.next_power_of_2(strips), EPS=norm.eps, MOMENTUM=norm.momentum)
+        launch(kernel, grid, x, *args, *sums, **constants, **tiling.constants)
 
-    def gradient_moments(
+    def backward(
         self,
+        kernel: Any,
         x: torch.Tensor,
         grads: tuple[torch.Tensor | None, ...],
-        *,
-        relu: bool,
+        *args: Any,
         gates: torch.Tensor | None = None,
-        joins: bool,
-    ) -> tuple[torch.Tensor, Sums, torch.Tensor]:
-        """The upstream gradient, its sums, and where their finishing puts the weight's and bias's gradients.
+        winners: torch.Tensor | None = None,
+        **constants: Any,
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Launch `kernel` on `x`, its two gradients, `args` and the arguments of `finish_gradient_moments`.
 
-        If it `joins`, that is the sum of `grads` with the ReLU's gate applied. Otherwise it is the one
-        gradient as it came. Without `gates`, the gate is computed again from `x`.
+        Returns the gradients of `x`, the weight, the bias and a shortcut. `winners` are those values of `x`
+        that a pool kept. With them or with `gates`, `kernel` gets the sum of `grads` with the ReLU's gate
+        applied, and otherwise the one gradient as it came. Without `gates`, the gate is computed again.
         """
         grad, *twin = (g.contiguous(memory_format=torch.channels_last) for g in grads if g is not None)
-        gated = torch.empty_like(x) if joins else None
-        tiling = self.tiling._replace(rows=x.numel() // x.shape[1])
-        partials, affine_grads = tiling.per_channel(x, tiling.grid[0], 2), tiling.per_channel(x, 2)
+        summed = x if winners is None else winners
+        gated = None if gates is None and winners is None else torch.empty_like(summed)
+        tiling = self.tiling._replace(rows=summed.numel() // x.shape[1])
+        partials, affine_grads = tiling.per_column(x, tiling.strips[0], 2), tiling.per_column(x, 2)
         launch(
-            _gradient_moments, tiling.grid, x, grad, twin[0] if twin else None, gates, gated,
-            self.statistics, partials, tiling.rows, RELU=relu, **tiling.constants,
+            _gradient_moments, tiling.strips, summed, grad, twin[0] if twin else None, gates, gated,
+            self.statistics, partials, tiling.rows, RELU=self.relu, **tiling.constants,
         )  # fmt: skip
-        partials, ranks = _share(partials, self._peers)
-        sums = Sums(
-            (partials, self.statistics, affine_grads, self._count, len(partials)),
-            {"BLOCK_STRIPS": triton.next_power_of_2(len(partials)), "RANKS": ranks},
-        )
-        return grad if gated is None else gated, sums, affine_grads
+        partials = self._shared(partials)
+        upstream, x_grad = grad if gated is None else gated, torch.empty_like(x)
+        sums = partials, self.statistics, affine_grads, self._count, len(partials)
+        constants.update(BLOCK_STRIPS=triton.next_power_of_2(len(partials)), RANKS=self._ranks)
+        launch(kernel, self.tiling.strips, x, upstream, x_grad, *args, *sums, **constants, **tiling.constants)
+        return x_grad, *affine_grads, None if gates is None else gated
+
+    def _shared(self, partials: torch.Tensor) -> torch.Tensor:
+        if self._peers is None:
+            return partials
+        totals = total(partials)
+        self._peers.sum_(totals)
+        return totals[None]

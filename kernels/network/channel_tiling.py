@@ -4,13 +4,11 @@ Every program that uses a sum over the batch adds up its partial sums for itself
 that and no program waits for another. It is cheap because the programs are few and large.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
-from fastecb.kernels.launch import accumulator, triton_accumulator
+from fastecb.kernels.network.tiling import Tiling
 from fastecb.kernels.network.variants import current_variant
 
 TILE_BYTES_PER_WARP = 32 * 16  # one widest load for each thread
@@ -18,55 +16,21 @@ MOST_STRIPS = 256
 MULTIPROCESSORS_OFF_GPU = 132
 
 
-class ChannelTiling(NamedTuple):
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    programs: int
-    warps: int
-    dtype: torch.dtype
+def channel_tiling(x: torch.Tensor) -> Tiling:
+    variant, columns = current_variant(), x.shape[1]
+    multiprocessors = MULTIPROCESSORS_OFF_GPU
+    if x.is_cuda:
+        multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
+    programs, warps = multiprocessors * variant.norm_programs_per_multiprocessor, variant.norm_warps
+    block_columns = min(triton.next_power_of_2(columns), variant.norm_columns)
+    block_rows = warps * TILE_BYTES_PER_WARP // x.element_size() // block_columns
+    strips = min(programs // triton.cdiv(columns, block_columns), MOST_STRIPS)
+    return Tiling(x.numel() // columns, columns, block_rows, block_columns, x.dtype, warps, strips)
 
-    @classmethod
-    def of(cls, x: torch.Tensor) -> "ChannelTiling":
-        variant, columns = current_variant(), x.shape[1]
-        multiprocessors = MULTIPROCESSORS_OFF_GPU
-        if x.is_cuda:
-            multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
-        block_columns = min(triton.next_power_of_2(columns), variant.norm_columns)
-        elements = variant.norm_warps * TILE_BYTES_PER_WARP // x.element_size()
-        return cls(
-            x.numel() // columns, columns, elements // block_columns, block_columns,
-            multiprocessors * variant.norm_programs_per_multiprocessor, variant.norm_warps, x.dtype,
-        )  # fmt: skip
 
-    @property
-    def tiles(self) -> tuple[int, int]:
-        return triton.cdiv(self.rows, self.block_rows), triton.cdiv(self.columns, self.block_columns)
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """Each program walks a strip: evenly spaced tiles down its columns."""
-        down, across = self.tiles
-        tiles_each = triton.cdiv(down, min(max(1, self.programs // across), MOST_STRIPS))
-        return triton.cdiv(down, tiles_each), across
-
-    @property
-    def constants(self) -> dict[str, object]:
-        return {
-            "COLUMNS": self.columns,
-            "BLOCK_ROWS": self.block_rows,
-            "BLOCK_COLUMNS": self.block_columns,
-            "ACC": triton_accumulator(self.dtype),
-            "num_warps": self.warps,
-        }
-
-    def per_channel(self, like: torch.Tensor, *leading: int) -> torch.Tensor:
-        return like.new_empty((*leading, self.columns), dtype=accumulator(self.dtype))
-
-    def gates(self, like: torch.Tensor) -> torch.Tensor:
-        """Room for one bit for each element, tile after tile."""
-        return like.new_empty((*self.tiles, self.block_rows * self.block_columns // 8), dtype=torch.uint8)
+def new_gates(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Room for one bit for each element, tile after tile."""
+    return x.new_empty((*tiling.tiles, tiling.block_rows * tiling.block_columns // 8), dtype=torch.uint8)
 
 
 @triton.jit

@@ -9,6 +9,8 @@ import triton.language as tl
 from fastecb.kernels.launch import launch
 from fastecb.kernels.network.tiling import Tiling, tile_columns, tile_offsets, total
 
+_TILE_COLUMNS = 256
+
 
 @triton.jit
 def _tail(a: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
@@ -61,34 +63,26 @@ def gelu_backward(
     tl.store(partials + tl.program_id(0) * COLUMNS + column, tl.sum(bias_grad, 0), inside)
 
 
-def _tiling(x: torch.Tensor) -> Tiling:
-    return Tiling.of(x.numel() // x.shape[-1], x.shape[-1], 256)
-
-
 class _BiasGelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         x = x.contiguous()
         output = torch.empty_like(x)
-        tiling = _tiling(x)
+        tiling = Tiling.of(x.shape, x.dtype, _TILE_COLUMNS, warps=8)
         if x.dtype != torch.float64:  # more rows then share a bias, but `erf` has no registers to spare
             tiling = tiling._replace(block_rows=8 * tiling.block_rows)
-        constants = tiling.constants(x.dtype)
-        launch(gelu_forward, tiling.tiles, x, bias, output, tiling.rows, **constants, num_warps=8)
+        launch(gelu_forward, tiling.tiles, x, bias, output, tiling.rows, **tiling.constants)
         ctx.save_for_backward(x, bias)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x, bias = ctx.saved_tensors
-        x_grad = torch.empty_like(x)
-        tiling = _tiling(x)
-        partials = tiling.partials(x)
-        launch(
-            gelu_backward, tiling.strips, x, bias, grads[0].contiguous(), x_grad, partials, tiling.rows,
-            **tiling.constants(x.dtype),
-        )  # fmt: skip
-        return x_grad, total(partials)[0]
+        grad, x_grad = grads[0].contiguous(), torch.empty_like(x)
+        tiling = Tiling.of(x.shape, x.dtype, _TILE_COLUMNS)
+        partials = tiling.per_column(x, tiling.strips[0])
+        launch(gelu_backward, tiling.strips, x, bias, grad, x_grad, partials, tiling.rows, **tiling.constants)
+        return x_grad, total(partials)
 
 
 def bias_gelu(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from fastecb.kernels import cross_entropy, discrepancy
 from fastecb.kernels.launch import launch, uses_kernels
-from fastecb.kernels.losses.head_backward import head_gradients
+from fastecb.kernels.losses.head_backward import launch_gradients
 from fastecb.kernels.losses.last_program import counter_for, keep_counters
-from fastecb.kernels.losses.rows import allocate_loss, strided
+from fastecb.kernels.losses.rows import allocate_loss
 from fastecb.kernels.network.head_rows import head_cross_entropy_forward, head_discrepancy_forward
 
 # Each row's program reads the whole weight, so larger heads leave their product to the BLAS.
@@ -99,17 +99,8 @@ class _HeadLoss(torch.autograd.Function):
         ]
         grads: list[Tensor | None] = [None, None]
         for head in range(len(tensors) // 4):
-            grads += _gradients(wanted[2 * head :][:2], upstream[0], kept, *tensors[4 * head :][:4])
+            hidden, weight, slopes, stats = tensors[4 * head :][:4]
+            grads += [torch.empty_like(x) if wanted.pop(0) else None for x in (hidden, weight)]
+            tile = _GRADIENT_TILES[hidden.dtype]
+            launch_gradients(grads[-2:], upstream[0], tile, hidden, weight, stats, kept, slopes)
         return tuple(grads)
-
-
-def _gradients(wanted: list[bool], upstream: Tensor, kept: Tensor, *head: Tensor) -> list[Tensor | None]:
-    hidden, weight, slopes, stats = head
-    grads = [torch.empty_like(x) if want else None for x, want in zip((hidden, weight), wanted, strict=True)]
-    tile, width = _GRADIENT_TILES[hidden.dtype], hidden.shape[1]
-    if blocks := sum(cdiv(len(grad), tile["ROWS"]) for grad in grads if grad is not None):
-        launch(
-            head_gradients, (blocks, cdiv(width, tile["COLUMNS"])), strided(hidden), strided(weight), stats,
-            kept, slopes, upstream, *grads, *slopes.shape, WIDTH=width, **tile,
-        )  # fmt: skip
-    return grads

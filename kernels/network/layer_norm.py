@@ -131,28 +131,24 @@ def layer_norm_backward(
     tl.store(partials + 2 * COLUMNS, tl.sum(bias_grad, 0), inside)
 
 
-def _whole_rows(x: torch.Tensor) -> Tiling:
-    return Tiling.of(x.numel() // x.shape[-1], x.shape[-1], WIDEST)
-
-
-def _strips(tiling: Tiling) -> tuple[int, int]:
-    """Half the usual number: each program has eight warps, and whole rows of parameters and sums to move."""
-    return triton.cdiv(tiling.strips[0], 2), 1
+def _whole_rows(x: torch.Tensor, dtype: torch.dtype) -> tuple[Tiling, tuple[int, int]]:
+    """With half the usual strips: each has eight warps, and whole rows of parameters and sums to move."""
+    tiling = Tiling.of(x.shape, dtype, WIDEST, warps=8)
+    return tiling, (triton.cdiv(tiling.strips[0], 2), 1)
 
 
 def _forward(
-    stream: torch.Tensor, branches: list[Branch], norm: tuple[torch.Tensor, torch.Tensor, float],
-    sums: Literal["all", "first", "none"],
-) -> tuple[Any, torch.Tensor]:  # fmt: skip
+    stream: torch.Tensor, branches: list[Branch], norm: nn.LayerNorm, sums: Literal["all", "first", "none"]
+) -> tuple[Any, torch.Tensor]:
     *earlier, last = (part._replace(product=part.product.contiguous()) for part in branches)
     stream, normed = stream.contiguous(), torch.empty_like(last.product)
     shape, every = (normed[:, :1].shape, normed.shape[1]) if sums == "first" else (normed.shape, 1)
     summed = None if sums == "none" else stream.new_empty(shape)
-    tiling, (weight, bias, eps) = _whole_rows(normed), norm
+    tiling, grid = _whole_rows(normed, stream.dtype)
     launch(
-        layer_norm_forward, _strips(tiling), stream, *(earlier[0] if earlier else [None] * 3), *last, weight,
-        bias, summed, normed, tiling.rows, PERIOD=None if stream.shape == normed.shape else stream.shape[-2],
-        EVERY=every, EPS=eps, **tiling.constants(stream.dtype), num_warps=8,
+        layer_norm_forward, grid, stream, *(earlier[0] if earlier else [None] * 3), *last, norm.weight,
+        norm.bias, summed, normed, tiling.rows, EVERY=every, EPS=norm.eps, **tiling.constants,
+        PERIOD=None if stream.shape == normed.shape else stream.shape[-2],
     )  # fmt: skip
     return summed, normed
 
@@ -161,15 +157,16 @@ class _AddLayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, stream: torch.Tensor, branch: torch.Tensor, branch_bias: torch.Tensor | None,
-        weight: torch.Tensor, bias: torch.Tensor, scale: torch.Tensor | None, eps: float, first_only: bool,
+        weight: torch.Tensor, bias: torch.Tensor, scale: torch.Tensor | None, norm: nn.LayerNorm,
+        first_only: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         branch = branch.contiguous()
-        summed, normed = _forward(stream, [Branch(branch, branch_bias, scale)], (weight, bias, eps), "all")
+        summed, normed = _forward(stream, [Branch(branch, branch_bias, scale)], norm, "all")
         # Only the scale's gradient needs the branch, so without one it is neither kept nor read again.
         ctx.save_for_backward(
             summed, weight, *([None] * 3 if scale is None else [branch, branch_bias, scale])
         )
-        ctx.eps = eps
+        ctx.eps = norm.eps
         return summed[:, :1].clone() if first_only else summed, normed
 
     @staticmethod
@@ -177,13 +174,12 @@ class _AddLayerNorm(torch.autograd.Function):
         summed, weight, branch, branch_bias, scale = ctx.saved_tensors
         summed_grad, normed_grad = (grad.contiguous() for grad in grads)
         stream_grad, branch_grad = torch.empty_like(summed), torch.empty_like(normed_grad)
-        tiling = _whole_rows(summed)
-        grid = _strips(tiling)
-        partials = tiling.partials(summed, 3 if scale is None else 4)[: grid[0]]
+        tiling, grid = _whole_rows(summed, summed.dtype)
+        partials = tiling.per_column(summed, grid[0], 3 if scale is None else 4)
         launch(
             layer_norm_backward, grid, summed, weight, summed_grad, normed_grad, branch, branch_bias,
             scale, stream_grad, branch_grad, partials, tiling.rows, EPS=ctx.eps,
-            EVERY=summed.numel() // summed_grad.numel(), **tiling.constants(summed.dtype), num_warps=8,
+            EVERY=summed.numel() // summed_grad.numel(), **tiling.constants,
         )  # fmt: skip
         sums = total(partials)
         branch_bias_grad = sums[0] if ctx.needs_input_grad[2] else None
@@ -205,20 +201,16 @@ def add_layer_norm(
     A stream of one image serves every image of the branch. A scale needs a bias. With `first_only` the sum
     is that of each image's first token, so no gradient is padded with zeros for the others.
     """
-    return _AddLayerNorm.apply(
-        stream, branch, branch_bias, norm.weight, norm.bias, scale, norm.eps, first_only
-    )
+    return _AddLayerNorm.apply(stream, branch, branch_bias, norm.weight, norm.bias, scale, norm, first_only)
 
 
 def peek_layer_norm(stream: torch.Tensor, branch: Branch, norm: nn.LayerNorm) -> torch.Tensor:
     """With no graph: `add_layer_norm`'s norm alone. The sum is left to `add_two_layer_norm`."""
-    return _forward(stream, [branch], (norm.weight, norm.bias, norm.eps), "none")[1]
+    return _forward(stream, [branch], norm, "none")[1]
 
 
 def add_two_layer_norm(
     stream: torch.Tensor, first: Branch, second: Branch, norm: nn.LayerNorm, *, first_only: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """With no graph: `add_layer_norm` of two branches in turn."""
-    return _forward(
-        stream, [first, second], (norm.weight, norm.bias, norm.eps), "first" if first_only else "all"
-    )
+    return _forward(stream, [first, second], norm, "first" if first_only else "all")

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from fastecb.kernels.launch import launch
 from fastecb.kernels.network.batch_statistics import (
     Normalising,
     Peers,
@@ -89,7 +88,7 @@ def _window(
 
 @triton.jit
 def _unpool(
-    source: tl.tensor, grad: tl.tensor, taps: tl.tensor, source_grad: tl.tensor, images: tl.tensor,
+    source: tl.tensor, grad: tl.tensor, source_grad: tl.tensor, taps: tl.tensor, images: tl.tensor,
     partials: tl.tensor, statistics: tl.tensor, affine_grads: tl.tensor, count: tl.tensor, strips: tl.tensor,
     BLOCK_STRIPS: tl.constexpr, RANKS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, OUT_HEIGHT: tl.constexpr, OUT_WIDTH: tl.constexpr,
@@ -130,11 +129,6 @@ def _unpool(
                 tl.store(source_grad + offsets, gain * upstream + slope * value + constant, mask)
 
 
-def _geometry(x: torch.Tensor, output: torch.Tensor, padding: int) -> dict[str, int]:
-    names = ("HEIGHT", "WIDTH", "OUT_HEIGHT", "OUT_WIDTH", "PADDING")
-    return dict(zip(names, (*x.shape[2:], *output.shape[2:], padding), strict=True))
-
-
 class _StemPool(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -143,16 +137,15 @@ class _StemPool(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         graph = grad_enabled and any(ctx.needs_input_grad)
         x = x.contiguous(memory_format=torch.channels_last)
-        ctx.padding, ctx.normalising = pool.padding, Normalising(x, norm, peers, graph=graph)
-        tiling, sums = ctx.normalising.tiling, ctx.normalising.moments(x)
+        ctx.padding, ctx.normalising = pool.padding, Normalising(x, norm, peers, relu=True, graph=graph)
         sides = [(side + 2 * ctx.padding - 3 + pool.ceil_mode) // 2 + 1 for side in x.shape[2:]]
         output = x.new_empty((len(x), *sides, x.shape[1])).permute(0, 3, 1, 2)
         winners = torch.empty_like(output) if graph else None
         taps = torch.empty_like(output, dtype=torch.int8) if graph else None
-        launch(
-            _pool, tiling.grid, x, output, winners, taps, len(x), *sums.arguments,
-            **sums.constants, **_geometry(x, output, ctx.padding), **tiling.constants, maxnreg=REGISTERS,
-        )  # fmt: skip
+        names = ("HEIGHT", "WIDTH", "OUT_HEIGHT", "OUT_WIDTH", "PADDING")
+        ctx.options = dict(zip(names, (*x.shape[2:], *sides, ctx.padding), strict=True), maxnreg=REGISTERS)
+        grid = ctx.normalising.tiling.strips
+        ctx.normalising.forward(_pool, grid, x, output, winners, taps, len(x), **ctx.options)
         ctx.save_for_backward(x, winners, taps)
         ctx.set_materialize_grads(False)
         return output, output.detach()
@@ -161,13 +154,8 @@ class _StemPool(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         x, winners, taps = ctx.saved_tensors
         # Only the windows' winners have an upstream gradient, so the sums need only them.
-        grad, sums, affine_grads = ctx.normalising.gradient_moments(winners, grads, relu=True, joins=True)
-        tiling, x_grad = ctx.normalising.tiling, torch.empty_like(x)
-        launch(
-            _unpool, tiling.grid, x, grad, taps, x_grad, len(x), *sums.arguments,
-            **sums.constants, **_geometry(x, winners, ctx.padding), **tiling.constants, maxnreg=REGISTERS,
-        )  # fmt: skip
-        return x_grad, *affine_grads, None, None, None, None
+        found = ctx.normalising.backward(_unpool, x, grads, taps, len(x), winners=winners, **ctx.options)
+        return *found, None, None, None
 
 
 def is_stem_pool(pool: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """How a (rows, columns) matrix is cut up by kernels that stream it and sum its columns."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,17 @@ class Tiling(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
+    dtype: torch.dtype
+    warps: int
+    most_strips: int
 
     @classmethod
-    def of(cls, rows: int, columns: int, widest: int = 64) -> "Tiling":
+    def of(cls, shape: tuple[int, ...], dtype: torch.dtype, widest: int, warps: int = 4) -> "Tiling":
+        """The last dimension is the columns."""
+        rows, columns = math.prod(shape[:-1]), shape[-1]
         block_columns = min(triton.next_power_of_2(columns), widest)
-        return cls(rows, columns, max(1, TILE_ELEMENTS // block_columns), block_columns)
+        block_rows, strips = TILE_ELEMENTS // block_columns, PROGRAMS // triton.cdiv(columns, block_columns)
+        return cls(rows, columns, max(1, block_rows), block_columns, dtype, warps, strips)
 
     @property
     def tiles(self) -> tuple[int, int]:
@@ -33,19 +40,21 @@ class Tiling(NamedTuple):
     def strips(self) -> tuple[int, int]:
         """The grid whose programs each walk down many tiles and leave one row of partial sums."""
         down, across = self.tiles
-        tiles_each = triton.cdiv(down, max(1, PROGRAMS // across))
+        tiles_each = triton.cdiv(down, max(1, self.most_strips))
         return triton.cdiv(down, tiles_each), across
 
-    def constants(self, dtype: torch.dtype) -> dict[str, object]:
+    @property
+    def constants(self) -> dict[str, object]:
         return {
             "COLUMNS": self.columns,
             "BLOCK_ROWS": self.block_rows,
             "BLOCK_COLUMNS": self.block_columns,
-            "ACC": triton_accumulator(dtype),
+            "ACC": triton_accumulator(self.dtype),
+            "num_warps": self.warps,
         }
 
-    def partials(self, like: torch.Tensor, sums: int = 1) -> torch.Tensor:
-        return like.new_empty((self.strips[0], sums, self.columns), dtype=accumulator(like.dtype))
+    def per_column(self, like: torch.Tensor, *leading: int) -> torch.Tensor:
+        return like.new_empty((*leading, self.columns), dtype=accumulator(self.dtype))
 
 
 @triton.jit
@@ -83,18 +92,13 @@ def _total(
     tl.store(totals + column, sum_partials(partials, strips, column, inside, COLUMNS, BLOCK_STRIPS), inside)
 
 
-def finish(kernel: object, partials: torch.Tensor, columns: int, *args: object, **constants: object) -> None:
-    """Launch a kernel that adds up partial sums, each of its programs in one load."""
-    block_strips = triton.next_power_of_2(len(partials))
+def total(partials: torch.Tensor) -> torch.Tensor:
+    """`partials.sum(0)`, in one load for each program."""
+    totals = partials.new_empty(partials.shape[1:])
+    columns, block_strips = totals.numel(), triton.next_power_of_2(len(partials))
     block_columns = min(triton.next_power_of_2(columns), max(8, TILE_ELEMENTS // block_strips))
     launch(
-        kernel, (1, triton.cdiv(columns, block_columns)), partials, *args, len(partials),
-        COLUMNS=columns, BLOCK_COLUMNS=block_columns, BLOCK_STRIPS=block_strips, num_warps=8, **constants,
+        _total, (1, triton.cdiv(columns, block_columns)), partials, totals, len(partials),
+        COLUMNS=columns, BLOCK_COLUMNS=block_columns, BLOCK_STRIPS=block_strips, num_warps=8,
     )  # fmt: skip
-
-
-def total(partials: torch.Tensor) -> torch.Tensor:
-    """`partials.sum(0)`."""
-    totals = partials.new_empty(partials.shape[1:])
-    finish(_total, partials, totals.numel(), totals)
     return totals

@@ -6,7 +6,7 @@ from torch import nn
 
 from fastecb.kernels.launch import record_launches
 from fastecb.kernels.network.batch_norm import batch_norm, batch_norm_add_relu
-from fastecb.kernels.network.channel_tiling import ChannelTiling
+from fastecb.kernels.network.channel_tiling import channel_tiling, new_gates
 from fastecb.kernels.network.stem_pool import batch_norm_relu_pool
 from fastecb.kernels.network.variants import Variant, using_variant
 from tests.kernels.network.test_network import assert_same, both_dtypes
@@ -85,4 +85,4 @@ def test_a_pass_with_no_graph_writes_nothing_for_backward(layer):
 
 def test_the_gates_take_one_bit_for_each_element():
     x = torch.empty((64, 64, 56, 56), dtype=torch.bfloat16, device="meta")
-    assert ChannelTiling.of(x).gates(x).nbytes == x.numel() // 8
+    assert new_gates(x, channel_tiling(x)).nbytes == x.numel() // 8
