@@ -21,7 +21,10 @@ from fastecb.data_pipeline.backends import Feed, has_dali, open_backend
 from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.store import Store
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import ImageSet, Splits, load_splits
+from fastecb.data_pipeline.datasets.columns import Columns
+from fastecb.data_pipeline.datasets.locating import Locator
+from fastecb.data_pipeline.datasets.sources import read_listing
+from fastecb.data_pipeline.datasets.splits import ImageSet, Splits, splits_of
 from fastecb.data_pipeline.images.augment import distort
 from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
 from fastecb.data_pipeline.plan import MAGNITUDES, Planner
@@ -65,7 +68,8 @@ class Task(NamedTuple):
 
 def make_task(folder: Path, device: torch.device, size: Size) -> Task:
     write_images(folder, ("source", "target"), size.classes, size.per_class, size.photo_side)
-    splits = load_splits(folder, None, "source", "target", shots=3, seed=1)
+    listing = read_listing(Locator(folder), None, ["source"], "target", shots=3, seed=1, columns=Columns())
+    splits = splits_of(listing, Locator(folder), "source", "target", shots=3)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     planner = Planner(splits, 1, size.batch_size, size.image_size)
     return Task(splits, planner, ViewFormat(size.image_size, device, dtype), folder / "cache", size)

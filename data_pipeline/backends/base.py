@@ -74,9 +74,3 @@ class Backend(ABC):
     @abstractmethod
     def _evaluation_squares(self, batches: list[np.ndarray]) -> Iterator[tuple[Tensor, np.ndarray]]:
         """For each batch of image numbers, squares on the device and where in them its images are."""
-
-
-def consecutive(rows: dict[str, int]) -> dict[str, np.ndarray]:
-    """Each view's places, when the squares are laid out one view after another."""
-    places = np.arange(sum(rows.values()))
-    return dict(zip(rows, np.split(places, np.cumsum(list(rows.values()))[:-1]), strict=True))

@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import islice, tee
+from itertools import accumulate, islice, tee
 
 import numpy as np
 from torch import Tensor
 
-from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend, consecutive
+from fastecb.data_pipeline.backends.base import PREFETCHED_STEPS, Backend
 from fastecb.data_pipeline.backends.feed import Supply, make_windows
 from fastecb.data_pipeline.images.augment import distort, flip_and_crop
 from fastecb.data_pipeline.images.reading import evaluation_view, resize_to_square
@@ -23,7 +23,8 @@ class PillowBackend(Backend):
         return self._blank_squares(sum(rows.values()), self.view_format.image_size)
 
     def _supplies(self, plans: Iterator[Plan], rows: dict[str, int]) -> Generator[Supply, None, None]:
-        windows = {view: make_windows(places) for view, places in consecutive(rows).items()}
+        stops = zip(rows, accumulate(rows.values()), strict=True)  # One view's squares follow another's.
+        windows = {view: make_windows(np.arange(stop - rows[view], stop)) for view, stop in stops}
         # A job is one image, decoded once for all of its views.
         step_jobs = [(views, row) for views in by_image(rows) for row in range(rows[views[0]])]
         plans, planned_ahead = tee(plans)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import weakref
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from fastecb.data_pipeline.images.reading import resize_side, resize_to_square
 from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress, prefetch, usable_cores
 
-Squarer = Callable[[int], np.ndarray]
+_REMEDY = "Make room there, name another folder in data.cache_dir, or set data.backend to dali or pillow."
 
 
 def store_bytes(images: int, image_size: int) -> int:
@@ -34,24 +33,17 @@ class Store:
         splits = decoder.splits
         survey = check_images(splits, track, cache_dir)
         self.sizes, self.side = survey.sizes, resize_side(image_size)
-        self._source_count = len(splits.domains[0])
+        self._decoder, self._image_size, self._source_count = decoder, image_size, len(splits.domains[0])
         self._descriptors: list[int] = []
-
-        def square_of(number: int) -> np.ndarray:
-            return resize_to_square(decoder.open(number), image_size)
-
+        folder, kind = cache_folder(cache_dir), f"{'reduced' if decoder.copies else ''}{self.side}px"
         names = (splits.source_name, splits.target_name)
         domains = (range(self._source_count), range(self._source_count, len(self)))
         for name, numbers, key in zip(names, domains, survey.keys, strict=True):
-            file = (
-                cache_folder(cache_dir) / f"{'reduced' if decoder.copies else ''}{self.side}px-{key}.squares"
-            )
             try:
-                self._descriptors.append(_open_or_build(file, numbers, square_of, image_size, name, track))
+                self._descriptors.append(self._open(folder / f"{kind}-{key}.squares", numbers, name, track))
             except OSError as error:
-                raise InputError(
-                    f"Cannot write the image cache in {file.parent}: {error.strerror}. {_REMEDY}"
-                ) from error
+                cause = f"Cannot write the image cache in {folder}: {error.strerror}."
+                raise InputError(f"{cause} {_REMEDY}") from error
             weakref.finalize(self, os.close, self._descriptors[-1])
 
     def __len__(self) -> int:
@@ -67,38 +59,24 @@ class Store:
                 raise InputError("The image cache was cut short during the run. Start again to rebuild it.")
         return squares
 
+    def _open(self, file: Path, numbers: range, name: str, track: Track) -> int:
+        """Only a whole store ever has its final name, and only the lock's holder writes or removes one."""
+        same_images, needed = file.stem.rpartition("-")[0], store_bytes(len(numbers), self._image_size)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f"{same_images}.lock")):
+            if not file.exists() or file.stat().st_size != needed:
+                discard_leftovers(file.parent, same_images)
+                for outdated in file.parent.glob(f"{same_images}-*"):
+                    outdated.unlink()
+                if (free := shutil.disk_usage(file.parent).free) < needed:
+                    raise InputError(
+                        f"The image cache of {name} needs {needed / 1e9:.1f} GB, "
+                        f"but {file.parent} has {free / 1e9:.1f} GB free. {_REMEDY}"
+                    )
+                made = prefetch(self._square, numbers, usable_cores(), 8 * usable_cores())
+                with replacing(file, advice=_REMEDY) as scratch, scratch.open("wb") as stream, closing(made):
+                    stream.writelines(square.data for square in track(made, f"Caching {name}", len(numbers)))
+            return os.open(file, os.O_RDONLY)
 
-_REMEDY = "Make room there, name another folder in data.cache_dir, or set data.backend to dali or pillow."
-
-
-def _open_or_build(
-    file: Path, numbers: range, square_of: Squarer, image_size: int, name: str, track: Track
-) -> int:
-    """Only a whole store ever has its final name, and only the holder of the lock writes or removes one."""
-    same_images = file.stem.rpartition("-")[0]
-    needed = store_bytes(len(numbers), image_size)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_name(f"{same_images}.lock")):
-        if not file.exists() or file.stat().st_size != needed:
-            discard_leftovers(file.parent, same_images)
-            for outdated in file.parent.glob(f"{same_images}-*"):
-                outdated.unlink()
-            free = shutil.disk_usage(file.parent).free
-            if free < needed:
-                raise InputError(
-                    f"The image cache of {name} needs {needed / 1e9:.1f} GB, "
-                    f"but {file.parent} has {free / 1e9:.1f} GB free. {_REMEDY}"
-                )
-            _build(file, numbers, square_of, f"Caching {name}", track)
-        return os.open(file, os.O_RDONLY)
-
-
-def _build(file: Path, numbers: range, square_of: Squarer, description: str, track: Track) -> None:
-    cores = usable_cores()
-    with (
-        replacing(file, advice=_REMEDY) as scratch,
-        scratch.open("wb") as stream,
-        closing(prefetch(square_of, numbers, cores, 8 * cores)) as squares,
-    ):
-        for square in track(squares, description, len(numbers)):
-            stream.write(square.data)
+    def _square(self, number: int) -> np.ndarray:
+        return resize_to_square(self._decoder.open(number), self._image_size)

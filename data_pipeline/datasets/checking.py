@@ -21,13 +21,9 @@ def check_images(
         return splits.survey
     folder, bit_depth = cache_folder(cache_dir), splits.bit_depth
     copies = ReducedCopies(folder, reduced_for, bit_depth) if reduced_for else None
-    keys, tables, faults = zip(
-        *(
-            survey_files(paths, bit_depth, folder, copies, f"Checking {name}", track)
-            for name, paths in zip((splits.source_name, splits.target_name), splits.domains, strict=True)
-        ),
-        strict=True,
-    )
+    domains = zip((splits.source_name, splits.target_name), splits.domains, strict=True)
+    found = (survey_files(paths, bit_depth, folder, copies, name, track) for name, paths in domains)
+    keys, tables, faults = zip(*found, strict=True)
     if any(faults):
         raise InputError(_describe(faults[0] | faults[1], splits))
     table = np.concatenate(tables)

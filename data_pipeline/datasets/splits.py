@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +10,9 @@ from typing import TypedDict
 
 import numpy as np
 
-from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, Shots, left_out
 from fastecb.data_pipeline.datasets.lists import write_lists
 from fastecb.data_pipeline.datasets.locating import Locator
-from fastecb.data_pipeline.datasets.sources import read_listing
 from fastecb.data_pipeline.images.survey import Survey
 
 SETS = ("source", "labeled_target", "unlabeled")
@@ -165,21 +163,6 @@ class Splits:
 
     def without_copies(self) -> "Splits":
         return self.without_seen(self.seen(), "copies of")
-
-
-def load_splits(
-    root: Path,
-    lists: Path | None,
-    source: str | Sequence[str],
-    target: str,
-    shots: Shots,
-    seed: int,
-    columns: Columns = Columns(),  # noqa: B008 (it is frozen)
-) -> Splits:
-    """Read the split lists in `lists`, or else draw the shots from folders or tables. No image is opened."""
-    sources, locator = [source] if isinstance(source, str) else source, Locator(root)
-    listing = read_listing(locator, lists, sources, target, shots, seed, columns)
-    return splits_of(listing, locator, "+".join(sources), target, shots)
 
 
 def splits_of(listing: Listing, locator: Locator, source: str, target: str, shots: Shots) -> Splits:

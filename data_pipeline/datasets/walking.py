@@ -37,36 +37,34 @@ def is_junk(name: str) -> bool:
 def walk(folder: Path, is_junk: Callable[[str], bool] = is_junk) -> Found:
     """Links are followed. Hidden files and what file managers leave behind are not even counted."""
     found = Found([], {})
-    _walk(folder, "", frozenset(), found, is_junk)
-    return found
 
-
-def _walk(
-    folder: Path, prefix: str, ancestors: frozenset[str], found: Found, is_junk: Callable[[str], bool]
-) -> None:
     def skip(what: str, name: str) -> None:
         found.others.setdefault(what, []).append(name.rstrip("/"))
 
-    resolved = os.path.realpath(folder)
-    if resolved in ancestors:
-        skip("links back to a folder above", prefix)
-        return
-    try:
-        listed = [entry for entry in os.scandir(folder) if entry.name[0] != "." and not is_junk(entry.name)]
-    except OSError as error:
-        if prefix:
-            skip(UNLISTABLE, prefix)
+    def visit(prefix: str, ancestors: frozenset[str]) -> None:
+        resolved = os.path.realpath(folder / prefix)
+        if resolved in ancestors:
+            skip("links back to a folder above", prefix)
             return
-        raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    before = len(found.images)
-    for entry in sorted(listed, key=lambda entry: entry.name):
-        name = prefix + entry.name
-        is_dead = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110 (which never raises)
-        if not is_dead and entry.is_dir():
-            _walk(folder / entry.name, f"{name}/", ancestors | {resolved}, found, is_junk)
-        elif is_image_name(name) and (is_dead or entry.is_file()):
-            found.images.append(name)  # A dead one is refused when it is read, as any missing image is.
-        else:
-            skip(DEAD_LINKS if is_dead else NOT_IMAGES, name)
-    if prefix and len(found.images) == before:
-        skip("folders with no images", prefix)
+        try:
+            listed = [e for e in os.scandir(folder / prefix) if e.name[0] != "." and not is_junk(e.name)]
+        except OSError as error:
+            if prefix:
+                skip(UNLISTABLE, prefix)
+                return
+            raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+        before = len(found.images)
+        for entry in sorted(listed, key=lambda entry: entry.name):
+            name = prefix + entry.name
+            is_dead = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110 (which never raises)
+            if not is_dead and entry.is_dir():
+                visit(f"{name}/", ancestors | {resolved})
+            elif is_image_name(name) and (is_dead or entry.is_file()):
+                found.images.append(name)  # A dead one is refused when it is read, as any missing image is.
+            else:
+                skip(DEAD_LINKS if is_dead else NOT_IMAGES, name)
+        if prefix and len(found.images) == before:
+            skip("folders with no images", prefix)
+
+    visit("", frozenset())
+    return found

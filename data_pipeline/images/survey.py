@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -40,29 +39,35 @@ def survey_files(
     bit_depth: int | None,
     folder: Path,
     copies: ReducedCopies | None,
-    description: str,
+    name: str,
     track: Track,
 ) -> tuple[str, np.ndarray, dict[Path, InputError]]:
     """Their key, a row of (width, height, is plain, digest) for each, and the errors of the unreadable."""
-    key, faults, cores = _key(paths, bit_depth), {}, usable_cores()
+    (files, state), faults, cores = _hashes(paths, bit_depth), {}, usable_cores()
+    key = f"{files}-{state}"
     record = folder / f"{key}.npy"
-    with _taking_turns(record):
+    with ExitStack() as stack:
+        # Of ranks and runs that start together, one reads the images.
+        with suppress(OSError):  # A cache folder that cannot be written only makes each start slower.
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / f"{files}.lock"))
         if (known := _recall(record, len(paths))) is not None:
             return key, known, {}
         table = np.zeros((len(paths), _COLUMNS), np.int64)
         inspect = partial(inspect_image, bit_depth=bit_depth, copies=copies)
         with closing(prefetch(inspect, paths, cores, ahead=8 * cores)) as rows:
-            for number, row in enumerate(track(rows, description, len(paths))):
+            for number, row in enumerate(track(rows, f"Checking {name}", len(paths))):
                 if isinstance(row, InputError):
                     faults[paths[number]] = row
                 else:
                     table[number] = row
         if not faults:
-            _remember(record, table)
+            _remember(record, files, table)
     return key, table, faults
 
 
-def _key(paths: tuple[Path, ...], bit_depth: int | None) -> str:
+def _hashes(paths: tuple[Path, ...], bit_depth: int | None) -> tuple[str, str]:
+    """Of which files they are, and of their state."""
     files, state = hashlib.sha256(str(bit_depth).encode()), hashlib.sha256()
     for path in paths:
         files.update(os.fsencode(os.path.abspath(path)) + b"\0")  # noqa: PTH100 (resolve() is far slower)
@@ -70,21 +75,7 @@ def _key(paths: tuple[Path, ...], bit_depth: int | None) -> str:
             status = path.stat()
             # The change time catches a replacement that kept the size and the modification time.
             state.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns};".encode())
-    return f"{files.hexdigest()[:16]}-{state.hexdigest()[:16]}"
-
-
-def _same_files(record: Path) -> str:
-    return record.stem.partition("-")[0]
-
-
-@contextmanager
-def _taking_turns(record: Path) -> Iterator[None]:
-    """So that of ranks and runs that start together, one reads the images."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # A cache folder that cannot be written only makes each start slower.
-            record.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(record.with_name(f"{_same_files(record)}.lock")))
-        yield
+    return files.hexdigest()[:16], state.hexdigest()[:16]
 
 
 def _recall(record: Path, rows: int) -> np.ndarray | None:
@@ -95,10 +86,10 @@ def _recall(record: Path, rows: int) -> np.ndarray | None:
     return None
 
 
-def _remember(record: Path, table: np.ndarray) -> None:
+def _remember(record: Path, files: str, table: np.ndarray) -> None:
     with suppress(OSError, InputError):
-        discard_leftovers(record.parent, _same_files(record))
-        for outdated in record.parent.glob(f"{_same_files(record)}-*.npy"):
+        discard_leftovers(record.parent, files)
+        for outdated in record.parent.glob(f"{files}-*.npy"):
             outdated.unlink()
         with replacing(record) as scratch, scratch.open("wb") as file:
             np.save(file, table)

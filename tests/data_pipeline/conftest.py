@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.feeding_images import write_images
-from fastecb.data_pipeline.datasets.splits import load_splits
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.plan import MAGNITUDES, Planner
 from fastecb.data_pipeline.views import ALL_VIEWS, PAPER_VIEWS, Augmentation, is_labeled
 from fastecb.kernels.augment.operations import Operation
 from tests.data_pipeline.feeds import WARMUP
+from tests.data_pipeline.tasks import load_splits
 
 
 def columns(plan):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.plan import Planner
 from fastecb.data_pipeline.samplers import Rationed, Weighted
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.mark.parametrize("scale", [1, 1e307, 1e-310])

@@ -10,7 +10,6 @@ from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline import backends
 from fastecb.data_pipeline.backends.geometry import cutout_boxes
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.augment import distort
 from fastecb.data_pipeline.images.reading import open_image
@@ -30,6 +29,7 @@ from tests.data_pipeline.feeds import (
     needs_dali,
     snapshot,
 )
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import torch
 from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline import backends
 from fastecb.data_pipeline.backends.cache import CacheBackend
+from fastecb.data_pipeline.backends.decoder import Decoder
 from fastecb.data_pipeline.backends.store import Store
 from fastecb.data_pipeline.backends.upload import STEPS_AHEAD
 from fastecb.data_pipeline.batch import ViewFormat
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.plan import Planner
 from fastecb.data_pipeline.views import PAPER_VIEWS
 from fastecb.kernels.launch import record_launches
@@ -24,6 +24,7 @@ from tests.data_pipeline.feeds import (
     needs_dali,
     snapshot,
 )
+from tests.data_pipeline.tasks import load_splits
 
 GPU = torch.device("cuda")
 ALL_MEMORY = 2**60
@@ -34,7 +35,7 @@ def test_the_kernels_give_the_references_batches(splits, resident, kernel_device
     monkeypatch.setattr("fastecb.data_pipeline.backends.cache.IMAGES_PER_UPLOAD", 20)
     planner = Planner(splits, 1, 4, 28)
     view_format = ViewFormat(28, kernel_device, torch.float32)
-    backend = CacheBackend(splits, view_format, 2, Store(splits, 28, None), resident)
+    backend = CacheBackend(Decoder(splits), view_format, 2, Store(Decoder(splits), 28, None), resident)
 
     def made(backend):
         further = batches(backend, planner, 0, 1, views=("labeled_strong", "plain", "strong2"))
@@ -48,7 +49,7 @@ def test_the_kernels_give_the_references_batches(splits, resident, kernel_device
 @pytest.mark.parametrize(("views", "count"), [(PAPER_VIEWS, 9), (MANY_VIEWS, 14)])
 def test_rendering_is_one_launch_per_view_and_six_for_all_strong_ones(splits, views, count):
     view_format = ViewFormat(28, torch.device("meta"), torch.bfloat16)
-    backend = CacheBackend(splits, view_format, 0, Store(splits, 28, None), resident=False)
+    backend = CacheBackend(Decoder(splits), view_format, 0, Store(Decoder(splits), 28, None), resident=False)
     planner = Planner(splits, 1, 4, 28, draws=2)
     with backend.feed(planner, 0, 1, views) as feed, record_launches() as launches:
         feed.render()

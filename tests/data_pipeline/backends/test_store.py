@@ -10,9 +10,9 @@ from PIL import Image
 
 from fastecb.data_pipeline.backends import store
 from fastecb.data_pipeline.backends.decoder import Decoder
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import open_image, resize_to_square
+from tests.data_pipeline.tasks import load_splits
 
 FORK = multiprocessing.get_context("fork")
 

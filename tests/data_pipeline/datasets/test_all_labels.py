@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastecb.data_pipeline.datasets.splits import load_splits
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, DataConfig
 from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.split_record import SplitRecord
 from fastecb.engine.runs.task import list_task, load_task
 from tests.data_pipeline.datasets.layouts import CLASSES, class_folders, described, touch
+from tests.data_pipeline.tasks import load_splits
 
 
 def load(root, shots=2, seed=1, lists=None):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fastecb.data_pipeline.datasets import listing
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
+from tests.data_pipeline.tasks import load_splits
 
 SOURCE = "labeled_source_images_a.txt"
 LABELED = "labeled_target_images_b_1.txt"

@@ -3,7 +3,6 @@
 import pytest
 from PIL import Image
 
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.plan import Planner
 from fastecb.kernels.augment.operations import Operation
 from tests.data_pipeline.datasets.layouts import find_images
@@ -16,6 +15,7 @@ from tests.data_pipeline.feeds import (
     grey_levels_apart,
     needs_dali,
 )
+from tests.data_pipeline.tasks import load_splits
 
 SHAPES = {"whole": (1, 1), "wide": (1, 3), "tall": (3, 1)}
 PHOTOS = 6

@@ -10,11 +10,11 @@ import pytest
 from fastecb.data_pipeline.datasets.columns import Columns
 from fastecb.data_pipeline.datasets.locating import Locator
 from fastecb.data_pipeline.datasets.sheet import read_sheet
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.datasets.text import encoded
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.reporting.text_formats import as_csv
 from tests.data_pipeline.datasets.layouts import class_folders, described, touch
+from tests.data_pipeline.tasks import load_splits
 
 LABELS = (
     *("5", "5,000", "5.000", "5.0", "005", "1", "1.0", "-1", "1e3", "NA", "nan", "null", "-", "?", "#REF!"),

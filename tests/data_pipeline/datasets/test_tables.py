@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from fastecb.data_pipeline.datasets.columns import Columns
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from tests.data_pipeline.datasets.layouts import class_folders, described, touch
+from tests.data_pipeline.tasks import load_splits
 
 CLASSES = ("café", "mug", "tea pot")
 

@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from fastecb.data_pipeline.datasets.checking import check_images
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import as_seen, evaluation_view, open_image
 from fastecb.data_pipeline.preview import to_pixels
 from tests.data_pipeline.feeds import backend_for, evaluation_views, every_backend
+from tests.data_pipeline.tasks import load_splits
 
 
 def noise(bits, channels):

@@ -3,12 +3,12 @@ import pytest
 from PIL import ExifTags, Image
 
 from fastecb.data_pipeline.datasets.checking import check_images
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import evaluation_view, open_image
 from fastecb.data_pipeline.plan import Planner
 from fastecb.data_pipeline.preview import to_pixels
 from tests.data_pipeline.feeds import backend_for, batches, evaluation_views, every_backend, grey_levels_apart
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.fixture

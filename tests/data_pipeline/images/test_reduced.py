@@ -10,7 +10,6 @@ from PIL import ExifTags, Image
 
 from benchmarks.feeding_images import write_images
 from fastecb.data_pipeline.datasets.checking import check_images
-from fastecb.data_pipeline.datasets.splits import load_splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images import inspection, reading, reduced
 from fastecb.data_pipeline.plan import Planner
@@ -22,6 +21,7 @@ from tests.data_pipeline.feeds import (
     every_backend,
     grey_levels_apart,
 )
+from tests.data_pipeline.tasks import load_splits
 
 
 @pytest.fixture
