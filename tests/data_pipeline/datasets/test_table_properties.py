@@ -12,7 +12,7 @@ from fastecb.data_pipeline.datasets.locating import Locator
 from fastecb.data_pipeline.datasets.sheet import read_sheet
 from fastecb.data_pipeline.datasets.text import encoded
 from fastecb.data_pipeline.errors import InputError
-from fastecb.engine.reporting.text_formats import as_csv
+from fastecb.engine.text_formats import as_csv
 from tests.data_pipeline.datasets.layouts import class_folders, described, touch
 from tests.data_pipeline.tasks import load_splits
 
