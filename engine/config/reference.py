@@ -38,6 +38,7 @@ METHODS_INTRODUCTION = """## Each method's keys
 
 They shape the adaptation. A run takes only its own method's keys, and refuses another method's.
 "Yours" is [a method of your own](methods.md#adding-a-method) that declares no settings."""
+_TABLE_HEAD = "\n| Key | Default | Values | {} | Meaning |\n|---|---|---|---|---|"
 _TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping"}
 _PHASE_NAMES = {"warmup": "warm-up", "adapt": "adaptation", None: ""}
 
@@ -76,16 +77,9 @@ def reference() -> str:
     for name, declared, default in walk(Config()):
         if (own := name.rpartition(".")[0]) != section:
             section = own
-            lines += ["", f"## {f'`{own}`' if own else 'The run'}", ""]
-            lines += ["| Key | Default | Values | Shapes | Meaning |", "|---|---|---|---|---|"]
+            lines += ["", f"## {f'`{own}`' if own else 'The run'}", _TABLE_HEAD.format("Shapes")]
         lines.append(_row(name, declared, default, _PHASE_NAMES[declared.metadata["shapes"]]))
-    lines += [
-        "",
-        METHODS_INTRODUCTION,
-        "",
-        "| Key | Default | Values | Method | Meaning |",
-        "|---|---|---|---|---|",
-    ]
+    lines += ["", METHODS_INTRODUCTION, _TABLE_HEAD.format("Method")]
     owners = {f"`{name}`": method.Settings for name, method in METHODS.items()} | {"yours": MethodConfig}
     for owner, settings in owners.items():
         lines += (_row(*setting, owner) for setting in walk(settings(), "method."))

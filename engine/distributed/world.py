@@ -152,10 +152,6 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def share_of(self, count: int) -> range:
-        """This rank's rows, where every row belongs to exactly one rank."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
-
     def check_batch(self, batch_size: int) -> None:
         if batch_size % self.size:
             below = batch_size // self.size * self.size

@@ -13,12 +13,7 @@ from fastecb.data_pipeline.datasets.splits import SETS
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import PHASES, Config
 from fastecb.engine.distributed.world import World
-from fastecb.engine.execution.declarations import (
-    NO_VIT,
-    State,
-    add_modules,
-    declared_state,
-)
+from fastecb.engine.execution.declarations import NO_VIT, State, add_modules, declared_state
 from fastecb.engine.execution.fast_path import FastPath
 from fastecb.engine.execution.networks import Networks
 from fastecb.engine.execution.streams import Streams
@@ -30,7 +25,7 @@ from fastecb.engine.models.heads import Head
 from fastecb.engine.models.precision import DTYPES, resolve_precision
 from fastecb.engine.optim.layouts import make_updater
 from fastecb.engine.runs.checkpoints import MOMENTUM, SAMPLING, STAGE_STATE, STATE
-from fastecb.engine.runs.storage import Tensors, within
+from fastecb.engine.runs.storage import Tensors, prefixed, within
 from fastecb.engine.stages import stages_of
 from fastecb.engine.stages.adaptation import Adaptation
 from fastecb.kernels.launch import accumulator, uses_kernels
@@ -68,12 +63,13 @@ class Learner:
         # Each branch, and the one whose kind it is.
         self._roles = {role: role for role in ("vit", "cnn") if role in modules}
         self._roles |= {name: declared.of for name, declared in self.copies.items()}
-        self._frozen = [
-            name + part
+        # Each copy's encoder and head, with the module that it starts from.
+        self._copied = [
+            (name + part, declared.of + part, declared)
             for name, declared in self.copies.items()
-            if not declared.learns
             for part in ("", "_head")
         ]
+        self._frozen = [name for name, _, declared in self._copied if not declared.learns]
         for name in self._frozen:
             modules[name].to(memory_format=torch.channels_last)
         self._train()
@@ -138,9 +134,6 @@ class Learner:
         heads = Heads(head for _, head in branches)
         return Branch(cast(Encoder, encode), cast(Head, heads)) if len(branches) > 1 else branches[0]
 
-    def views(self, stage: str) -> tuple[str, ...]:
-        return self.stages[stage].drawing.views
-
     def _train(self) -> None:
         for name, module in self.modules.items():
             module.train(name not in self._frozen)
@@ -200,29 +193,20 @@ class Learner:
 
     def _tensors(self, name: str) -> Tensors:
         """A module's own, at full precision."""
-        return self.modules[name].state_dict() | (
-            self.updaters[name].weights() if name in self.updaters else {}
-        )
+        masters = self.updaters[name].weights() if name in self.updaters else {}
+        return self.modules[name].state_dict() | masters
 
     def _average(self) -> None:
-        for name, declared in self.copies.items():
-            for part in ("", "_head") if declared.decay is not None else ():
-                own, followed = self._tensors(name + part), self._tensors(declared.of + part)
+        for name, original, declared in self._copied:
+            if declared.decay is not None:
+                own, followed, weight = self._tensors(name), self._tensors(original), 1 - declared.decay
                 keys = [key for key, tensor in own.items() if tensor.is_floating_point()]
-                weight = 1 - cast(float, declared.decay)
                 torch._foreach_lerp_([own[key] for key in keys], [followed[key] for key in keys], weight)
 
     def begin_adaptation(self) -> None:
         """Clear the momentum, and start each copy from its branch."""
         self.share_statistics()
-        self.load(
-            {
-                f"{name}{part}.{key}": value
-                for name, declared in self.copies.items()
-                for part in ("", "_head")
-                for key, value in self._tensors(declared.of + part).items()
-            }
-        )
+        self.load(prefixed({f"{name}.": self._tensors(original) for name, original, _ in self._copied}))
 
     def start_again(self, origin: str) -> None:
         with self._seeded():
@@ -247,11 +231,8 @@ class Learner:
         if momentum:
             parts |= {f"{MOMENTUM}{name}.": updater.momentum() for name, updater in self.updaters.items()}
             parts |= {**self._states, SAMPLING: self.sampling}
-        return {
-            prefix + key: value.detach().contiguous().to("cpu", copy=True)
-            for prefix, tensors in parts.items()
-            for key, value in tensors.items()
-        }
+        whole = prefixed(parts)
+        return {key: value.detach().contiguous().to("cpu", copy=True) for key, value in whole.items()}
 
     def deployed_state(self) -> Tensors:
         """The branch that is delivered, under the CNN's names."""

@@ -1,7 +1,6 @@
 """What a method is handed in a step: the networks, and the means to update them."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,12 +11,8 @@ from fastecb.engine.execution.declarations import NO_VIT, State
 from fastecb.engine.execution.streams import Streams
 from fastecb.engine.methods.step import Branch, Sizes
 from fastecb.engine.models.encoder import Encoder
-from fastecb.engine.models.heads import Head
 from fastecb.engine.optim.base import Updater
 from fastecb.engine.runs.storage import Tensors
-
-First = TypeVar("First")
-Second = TypeVar("Second")
 
 
 class _Gather(torch.autograd.Function):
@@ -49,35 +44,22 @@ class Networks:
         dtype: torch.dtype,
     ) -> None:
         self.modules, self.branches, self.sizes = modules, branches, sizes
+        self.cnn, self.cnn_head = branches["cnn"]
+        if "vit" in branches:
+            self.vit, self.vit_head = branches["vit"]
         self.state: dict[str, torch.Tensor] = state
         self.number = torch.zeros((), dtype=torch.int64, device=world.device)
         self.progress = torch.zeros((), dtype=dtype, device=world.device)
         self.metrics: Tensors = {}
         self._one = torch.ones_like(self.progress)  # or backward would fill one for each update
         self._updaters = {modules[name]: updater for name, updater in updaters.items()}
+        self.independently = streams.side_by_side
         self._streams, self._world = streams, world
 
-    @property
-    def _vit_branch(self) -> Branch:
-        if "vit" not in self.branches:
+    def __getattr__(self, name: str) -> Any:
+        if name in ("vit", "vit_head"):
             raise InputError(NO_VIT.format("This method"))
-        return self.branches["vit"]
-
-    @property
-    def vit(self) -> Encoder:
-        return self._vit_branch.encoder
-
-    @property
-    def vit_head(self) -> Head:
-        return self._vit_branch.head
-
-    @property
-    def cnn(self) -> Encoder:
-        return self.branches["cnn"].encoder
-
-    @property
-    def cnn_head(self) -> Head:
-        return self.branches["cnn"].head
+        raise AttributeError(f"a step has no {name!r}")
 
     def update(self, name: str, loss: torch.Tensor, *modules: Encoder | nn.Module) -> None:
         self.metrics[f"loss/{name}"] = loss.detach()
@@ -111,6 +93,3 @@ class Networks:
 
     def share_of(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.chunk(self._world.size)[self._world.rank]
-
-    def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
-        return self._streams.side_by_side(first, second)

@@ -9,7 +9,6 @@ from fastecb.data_pipeline.datasets.splits import SETS, ImageSet
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.distributed.passes import Reader, read_all
 from fastecb.engine.execution.active_learning import Oracle
-from fastecb.engine.execution.declarations import BASE_MODULES
 from fastecb.engine.execution.hidden_state import refusing_hidden_state
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.methods.step import Networks
@@ -44,7 +43,7 @@ class _Pause:
     def __getattr__(self, name: str) -> Any:
         if name in ("labels_left", "askable", "ask"):
             return getattr(Oracle(self._learner, self._backend.splits), name)
-        if name not in Networks.__annotations__ and name not in BASE_MODULES:
+        if name not in Networks.__annotations__:
             raise AttributeError(f"a pause has no {name!r}")
         return getattr(self._learner.networks, name)
 

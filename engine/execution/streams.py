@@ -1,14 +1,13 @@
 """Work that runs beside the main CUDA stream. Inside a graph each stream becomes a parallel chain."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-First = TypeVar("First")
-Second = TypeVar("Second")
+from fastecb.engine.methods.step import First, Second
 
 
 class Streams:

@@ -39,6 +39,11 @@ class Branch(NamedTuple):
 
 class Networks(Protocol):
     branches: dict[str, Branch]
+    # The parts of the branches "vit" and "cnn".
+    vit: Encoder
+    cnn: Encoder
+    vit_head: Head
+    cnn_head: Head
     modules: nn.ModuleDict
     sizes: Sizes
     # What `Method.state` declared. Assigning to an entry writes into it.
@@ -46,18 +51,6 @@ class Networks(Protocol):
     # The steps of the phase that are done, and their share of it. A graph would freeze a Python number.
     number: torch.Tensor
     progress: torch.Tensor
-
-    @property
-    def vit(self) -> Encoder: ...
-
-    @property
-    def cnn(self) -> Encoder: ...
-
-    @property
-    def vit_head(self) -> Head: ...
-
-    @property
-    def cnn_head(self) -> Head: ...
 
 
 class Step(Networks, Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from timm.models import vision_transformer
 from torch import nn
@@ -17,7 +17,7 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.models.blueprint import Blueprint, fetches_weights
 from fastecb.engine.models.normalization import CONVERSION, conversion_of
-from fastecb.engine.runs.storage import Tensors, read_tensors, within
+from fastecb.engine.runs.storage import Tensors, metadata_of, read_tensors, within
 
 AUTHORS_NAMES = {"vit": "G1", "cnn": "G2", "vit_head": "F1", "cnn_head": "F2"}
 # Where training scripts keep the weights in a checkpoint.
@@ -33,7 +33,8 @@ def load_weights(
     path = Path(path).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     try:
-        state = _own_encoder(path, module, role, resnet_variant) if _is_ours(path) else _read(path)
+        is_ours = path.suffix == ".safetensors" and "fastecb" in metadata_of(path)
+        state = _own_encoder(path, module, role, resnet_variant) if is_ours else _read(path)
     except InputError as error:
         raise InputError(f"{setting}: {error}") from error
     except pickle.UnpicklingError as error:
@@ -49,13 +50,6 @@ def load_weights(
         module.load_state_dict(conversion_of(module) | _without_unused_classifier(state, module))
     except (RuntimeError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{setting}: {path} does not fit this model: {str(error)[:500]}") from error
-
-
-def _is_ours(path: Path) -> bool:
-    if path.suffix != ".safetensors":
-        return False
-    with safe_open(path, "pt") as file:
-        return "fastecb" in (file.metadata() or {})
 
 
 def _read(path: Path) -> Any:

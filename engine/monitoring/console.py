@@ -114,9 +114,7 @@ def print_summary(result: Result, output: str) -> None:
     console = plain_console()
     if result["selected"]["cnn"] is not None:
         console.print(_accuracy_table(result))
-    for line in _verdict(result):
-        console.print(line)
-    for line in in_sentences(result):
+    for line in (*_verdict(result), *in_sentences(result)):
         console.print(line)
     for warning in result["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")

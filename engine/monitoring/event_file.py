@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.runs.folder import append
 
 
 class EventFile:
@@ -31,10 +31,4 @@ class EventFile:
         event.wall_time = time.time()
         record = io.BytesIO()
         RecordWriter(record).write(event.SerializeToString())
-        try:
-            with self._path.open("ab") as file:
-                file.write(record.getvalue())
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {self._path}: {error.strerror}. What was saved before is intact."
-            ) from error
+        append(self._path, record.getvalue())

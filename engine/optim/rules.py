@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from fastecb.engine.config.schema import OptimizerConfig
-from fastecb.engine.runs.storage import Tensors, within
+from fastecb.engine.runs.storage import Tensors, prefixed, within
 from fastecb.kernels.network.adamw import adamw_step, new_counts
 from fastecb.kernels.network.gradients import Gradients
 from fastecb.kernels.network.learning_rates import LearningRates
@@ -62,10 +62,8 @@ class AdamW:
         )  # fmt: skip
 
     def state(self, unpack: Unpack) -> Tensors:
-        state = {"updates": self._counts[0]}
-        for prefix, flat in self._moments.items():
-            state |= {prefix + name: value for name, value in unpack(flat).items()}
-        return state
+        moments = prefixed({prefix: unpack(flat) for prefix, flat in self._moments.items()})
+        return {"updates": self._counts[0]} | moments
 
     def load(self, state: Tensors, pack: Pack) -> None:
         self._counts.fill_(int(state.get("updates", 0)))

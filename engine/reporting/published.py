@@ -85,23 +85,16 @@ def matching_benchmark(run: FinishedRun) -> Benchmark | None:
     data, model, sizes = run.config.data, run.config.model, run.result["data"]
     is_pretrained = model.pretrained or model.authors_checkpoint or (model.vit_weights and model.cnn_weights)
     is_papers_vit = _architecture(model.vit) == _architecture(ModelConfig().vit)
-    if (
-        data.image_size != 224
-        or model.vit_kwargs
-        or model.cnn_kwargs
-        or not (is_pretrained and is_papers_vit)
-    ):
+    is_altered = data.image_size != 224 or model.vit_kwargs or model.cnn_kwargs
+    has_more_stages = len(run.result["stages"]) > 2
+    if is_altered or has_more_stages or data.shots == "all" or not (is_pretrained and is_papers_vit):
         return None
-    if data.shots == "all" or len(run.result["stages"]) > 2:
-        return None
+    found = tuple(sizes[key] for key in ("classes", "source", "labeled_target", "listed_test"))
     for name, dataset in DATA_SETS.items():
         if all(domain in dataset.domains for domain in run.task):
             labeled = data.shots * dataset.classes
             source, target = (dataset.domains[domain] for domain in run.task)
-            standard = dataset.classes, source.train, labeled, target.test - labeled
-            if standard == tuple(
-                sizes[key] for key in ("classes", "source", "labeled_target", "listed_test")
-            ):
+            if found == (dataset.classes, source.train, labeled, target.test - labeled):
                 benchmark = Benchmark(name, _architecture(model.cnn), data.shots)
                 if any(benchmark.task_name(run.task) in tasks for tasks in benchmark.results().values()):
                     return benchmark

@@ -9,7 +9,7 @@ from typing import Any
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import PHASES, Phase
 from fastecb.engine.runs.records import Progress
-from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, within, write_tensors
+from fastecb.engine.runs.storage import DamagedFile, Tensors, prefixed, read_tensors, within, write_tensors
 
 KEPT = 2
 SELECTED = "selected."
@@ -85,11 +85,8 @@ class Checkpoints:
         """Start writing on another thread. An error comes out of the next `save` or `wait`."""
         self.wait()
         progress = checkpoint.progress
-        tensors = checkpoint.state | {
-            SELECTED + key: value for key, value in checkpoint.earlier_choice.items()
-        }
-        for name, weights in checkpoint.stage_ends.items():
-            tensors |= {f"{STAGE_END}{name}.{key}": value for key, value in weights.items()}
+        ends = {f"{STAGE_END}{name}.": weights for name, weights in checkpoint.stage_ends.items()}
+        tensors = checkpoint.state | prefixed({SELECTED: checkpoint.earlier_choice} | ends)
         path = self._path(progress.phase, progress.step)
         self._pending = self._writer.submit(self._write, path, tensors, asdict(progress))
 

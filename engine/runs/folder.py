@@ -141,10 +141,12 @@ class RunFolder:
         write_text(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        try:
-            with self.metrics_file.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {self.metrics_file}: {error.strerror}. What was saved before is intact."
-            ) from error
+        append(self.metrics_file, f"{json.dumps(row)}\n".encode())
+
+
+def append(log: Path, record: bytes) -> None:
+    try:
+        with log.open("ab") as file:
+            file.write(record)
+    except OSError as error:
+        raise InputError(f"Cannot write {log}: {error.strerror}. What was saved before is intact.") from error

@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +58,26 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return {present_name(name): value for name, value in tensors.items()}, _described(metadata, path)
 
 
+def tensors_if_whole(path: Path) -> Tensors:
+    """Empty for a file that is missing or damaged."""
+    with suppress(DamagedFile):
+        return read_tensors(path)[0] if path.is_file() else {}
+    return {}
+
+
 def read_description(path: Path) -> dict[str, Any]:
     """From the header alone, so a fault in the tensors goes unseen."""
     try:
-        return _described(_metadata(path), path)
+        return _described(metadata_of(path), path)
     except (SafetensorError, ValueError, LookupError, TypeError) as error:
         raise DamagedFile(f"{path} is damaged: {error}") from error
 
 
 def stored_checksum(path: Path) -> str:
-    return _metadata(path)["crc32"]
+    return metadata_of(path)["crc32"]
 
 
-def _metadata(path: Path) -> dict[str, str]:
+def metadata_of(path: Path) -> dict[str, str]:
     with safe_open(path, "pt") as file:
         return file.metadata() or {}
 
@@ -76,6 +85,11 @@ def _metadata(path: Path) -> dict[str, str]:
 def _described(metadata: dict[str, str], path: Path) -> dict[str, Any]:
     description = json.loads(metadata["fastecb"])
     return upgraded("checkpoint" if "fingerprint" in description else "tensors", description, path)
+
+
+def prefixed(parts: Mapping[str, Tensors]) -> Tensors:
+    """One state, from which `within` gives back each prefix's part."""
+    return {prefix + key: value for prefix, part in parts.items() for key, value in part.items()}
 
 
 def within(state: Tensors, prefix: str) -> Tensors:

@@ -1,6 +1,5 @@
 """Distillation: the students learn the soft pseudo-labels of a frozen teacher."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from fastecb.data_pipeline.datasets.splits import SETS, Splits
 from fastecb.engine.config.schema import Config
-from fastecb.engine.runs.storage import DamagedFile, Tensors, read_tensors, write_tensors
+from fastecb.engine.runs.storage import Tensors, tensors_if_whole, write_tensors
 from fastecb.engine.stages.base import Batch, Drawing, Run, Sizes, Stage, Step
 from fastecb.engine.teacher.labeling import label_target
 from fastecb.engine.teacher.probe import Labeled
@@ -67,13 +66,8 @@ class Distillation(Stage):
 
     def set_up(self, run: Run) -> None:
         """A resumed run takes the labels that it began with."""
-
-        def recall() -> Tensors:
-            with suppress(DamagedFile, FileNotFoundError):
-                return read_tensors(run.folder.teacher_file)[0]
-            return {}
-
-        stored = run.world.from_first(recall) if run.progress.step else {}
+        file = run.folder.teacher_file
+        stored = run.world.from_first(lambda: tensors_if_whole(file)) if run.progress.step else {}
         self._stored, self._tables, self._sizes = stored or self._label(run), {}, run.sizes
 
     def _label(self, run: Run) -> Tensors:

@@ -28,13 +28,6 @@ class Process(Protocol):
         """Wait for it to end."""
 
 
-class Launcher(Protocol):
-    slots: list[Slot]
-
-    def start(self, request: Path, log: Path, slot: Slot) -> tuple[Process, str]:
-        """Train the config in `request`. Also says where, in words."""
-
-
 def _uses_cpus(sweep: Sweep) -> bool:
     return all(run.config.runtime.device == "cpu" for run in sweep.runs)
 
@@ -52,6 +45,7 @@ class ThisMachine:
         self.slots = slots
 
     def start(self, request: Path, log: Path, slot: Slot) -> tuple[Process, str]:
+        """Train the config in `request`. Also says where, in words."""
         # The runs on a machine share its cores, as ranks do.
         environment = os.environ | {"LOCAL_WORLD_SIZE": str(len(self.slots))}
         environment |= {"CUDA_VISIBLE_DEVICES": str(slot)} if slot else {}
@@ -87,6 +81,9 @@ class Cluster:
         except FailedJobError as error:
             raise InputError(f"The cluster refused {request.parent.name}: {error}") from error
         return _Submitted(job, log), f" as job {job.job_id}"
+
+
+Launcher = ThisMachine | Cluster
 
 
 class _Submitted:

@@ -11,11 +11,10 @@ from fastecb.engine.config.schema import Config, inheriting, shaping, with_value
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.registry import choose
 from fastecb.engine.monitoring.observers import Observer
-from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import WARMUP_NAME, RunFolder
 from fastecb.engine.runs.migrations.listings import reader_for
 from fastecb.engine.runs.own_split import began_in_format, stored_identity
-from fastecb.engine.runs.storage import DamagedFile
+from fastecb.engine.runs.storage import tensors_if_whole
 from fastecb.engine.runs.task import load_task, with_absolute_paths
 from fastecb.engine.stages import needs_vit
 from fastecb.engine.sweep.grid import TASK_KEYS, Grid
@@ -40,11 +39,7 @@ class Job:
 
     def can_lend(self) -> bool:
         """Whether the end of its warm-up is there, and whole."""
-        try:
-            Checkpoint.read(self.folder.checkpoints.after_warmup)
-        except (FileNotFoundError, DamagedFile):
-            return False
-        return True
+        return bool(tensors_if_whole(self.folder.checkpoints.after_warmup))
 
 
 @dataclass(frozen=True)
@@ -135,12 +130,9 @@ def _job(output: Path, name: str, config: Config, warmup: Job | None = None) -> 
 def _warmup_only(config: Config, folder: RunFolder, spares_vit: bool) -> Config:
     """Adaptation's settings mean nothing to it, so it keeps those that it was begun with."""
     # It takes no step of its method, so any serves that is built in and asks nothing of the data.
-    undemanding = {
-        name: kind for name, kind in METHODS.items() if not (kind.needs_shots or kind.asks_for_labels)
-    }
-    model = Config(
-        method=choose(next(n for n, kind in undemanding.items() if kind.uses_vit != spares_vit), {})
-    )
+    undemanding = (name for name, kind in METHODS.items() if not (kind.needs_shots or kind.asks_for_labels))
+    method = next(name for name in undemanding if METHODS[name].uses_vit != spares_vit)
+    model = Config(method=choose(method, {}))
     model = with_values(model, {"schedule.eval_every": config.schedule.eval_every})
     if folder.config_file.is_file() and (stored := folder.config()).method.name in METHODS:
         model = stored

@@ -21,13 +21,17 @@ class Summary:
     first_fault: tuple[int, str] | None
 
 
+def _milliseconds(start: Any, end: Any) -> float:
+    return 1e3 * (end - start) if isinstance(start, float) else start.elapsed_time(end)
+
+
 class Window:
     """The steps since the last row of the log."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._values: list[torch.Tensor] = []
-        self._marks: list[Any] = []
+        self._marks: list[tuple[Any, Any, Any]] = []
 
     def __len__(self) -> int:
         return len(self._values)
@@ -48,21 +52,15 @@ class Window:
     def add(self, values: torch.Tensor) -> None:
         """The metrics of the step that followed the last `wait_for`."""
         self._values.append(values.clone())
-        self._marks += (*self._loaded, self._now())
-
-    def _milliseconds(self, first: int) -> list[float]:
-        spans = zip(self._marks[first::3], self._marks[first + 1 :: 3], strict=True)
-        return [
-            1e3 * (end - start) if isinstance(start, float) else start.elapsed_time(end)
-            for start, end in spans
-        ]
+        self._marks.append((*self._loaded, self._now()))
 
     def close(self, names: list[str]) -> Summary:
         values = torch.stack(self._values) / self._world.size
         self._world.sum_(values)
         values = values.cpu()
         faults = values.isfinite().logical_not().nonzero().tolist()
-        waits, steps = self._milliseconds(0), self._milliseconds(1)
+        waits = [_milliseconds(asked, loaded) for asked, loaded, _ in self._marks]
+        steps = [_milliseconds(loaded, done) for _, loaded, done in self._marks]
         self._values, self._marks = [], []
         return Summary(
             dict(zip(names, values.mean(0).tolist(), strict=True)),

@@ -18,14 +18,9 @@ from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.lineage import inherited
 from fastecb.engine.runs.migrations.listings import reader_for
-from fastecb.engine.runs.own_split import (
-    began_in_format,
-    check_same_data,
-    digests_of,
-    stored_identity,
-)
+from fastecb.engine.runs.own_split import began_in_format, check_same_data, digests_of, stored_identity
 from fastecb.engine.runs.records import END_OF_WARMUP, Progress, Result
-from fastecb.engine.runs.storage import DamagedFile, read_tensors, stored_checksum, within
+from fastecb.engine.runs.storage import stored_checksum, tensors_if_whole, within
 from fastecb.engine.runs.task import load_task
 from fastecb.engine.stages import needs_vit, vit_stays_frozen
 from fastecb.engine.teacher.teacher import Teacher
@@ -53,7 +48,15 @@ def finished_result(folder: RunFolder, config: Config, splits: Splits) -> Result
         _check_same_settings(identity.get("settings", {}), config, folder)
         check_same_data(identity, splits, folder)
     result = _result_for(folder, config)
-    return result if result and _has_its_model(folder, result) else None
+    if not (result and tensors_if_whole(folder.model_file)):
+        return None
+    checksum = stored_checksum(folder.model_file)
+    if result.get("model_checksum", checksum) != checksum:
+        raise InputError(
+            f"{folder.model_file} is not the model that this run wrote. "
+            "Move it away, and the same command makes the run's own again."
+        )
+    return result
 
 
 def _settings_of(config: Config) -> dict[str, Any]:
@@ -78,25 +81,6 @@ def _result_for(folder: RunFolder, config: Config) -> Result | None:
     return result if result and result["last"]["step"] == config.schedule.adapt_steps else None
 
 
-def _has_its_model(folder: RunFolder, result: Result) -> bool:
-    if not _is_whole(folder):
-        return False
-    checksum = stored_checksum(folder.model_file)
-    if result.get("model_checksum", checksum) != checksum:
-        raise InputError(
-            f"{folder.model_file} is not the model that this run wrote. "
-            "Move it away, and the same command makes the run's own again."
-        )
-    return True
-
-
-def _is_whole(folder: RunFolder) -> bool:
-    try:
-        return folder.model_file.is_file() and bool(read_tensors(folder.model_file))
-    except DamagedFile:
-        return False
-
-
 def modules_for(config: Config, classes: int) -> torch.nn.ModuleDict:
     """With random weights. A ViT is built even if it is dropped, so that the CNN starts alike in any run."""
     torch.manual_seed(config.seed)
@@ -114,6 +98,7 @@ def starting_point(
     folder: RunFolder, config: Config, splits: Splits, modules: torch.nn.ModuleDict, observer: Observer
 ) -> Checkpoint:
     start = _stored_or_new(folder, config, splits, modules, observer)
+    start.progress.digests, start.progress.settings = digests_of(splits), _settings_of(config)
     start.progress.adapt_steps = config.schedule.adapt_steps
     if start.progress.seen is None:
         earlier = inherited(config)
@@ -138,7 +123,7 @@ def _stored_or_new(
     finally:
         for warning in warnings:
             observer.warn(warning)
-    has_model = _is_whole(folder)
+    has_model = bool(tensors_if_whole(folder.model_file))
     if _result_for(folder, config) and not has_model:
         fault = "damaged" if folder.model_file.exists() else "missing"
         way = "from the newest checkpoint" if start else "by training anew, as no checkpoint is left"
@@ -158,7 +143,6 @@ def _stored_or_new(
                 "length would make its learning rate jump. "
                 f"Choose another output, with schedule.warmup_from={folder.path}."
             )
-        progress.digests, progress.settings = digests_of(splits), _settings_of(config)
         progress.warnings += warnings
         observer.note(f"Resuming from {progress.phase} step {progress.step}.")
         return start
@@ -171,8 +155,7 @@ def _stored_or_new(
         return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits, "vit_head" in modules)
     model = config.model if "vit" in modules else replace(config.model, vit=None)
     load_initial_weights(modules, model, config.data.image_size)
-    progress = Progress(splits.fingerprint(), digests=digests_of(splits), settings=_settings_of(config))
-    return Checkpoint(progress, dict(modules.state_dict()))
+    return Checkpoint(Progress(splits.fingerprint()), dict(modules.state_dict()))
 
 
 def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits, with_vit: bool) -> Checkpoint:
@@ -193,5 +176,4 @@ def _borrowed_warmup(lender: RunFolder, config: Config, splits: Splits, with_vit
         )
     _check_same_settings(start.progress.settings, config, lender, "warmup")
     check_same_data(asdict(start.progress), splits, lender)
-    start.progress.digests, start.progress.settings = digests_of(splits), _settings_of(config)
     return start
