@@ -48,10 +48,17 @@ def nesterov_step(
         )  # fmt: skip
         return
     assert isinstance(grads, torch.Tensor)
-    for span, scale in rates.spans():
-        torch._fused_sgd_(
-            [weights[span]], [grads[span]], [velocity[span]], weight_decay=weight_decay, momentum=momentum,
-            lr=rates.base * scale, dampening=0, nesterov=True, maximize=False, is_first_step=False,
-        )  # fmt: skip
+    if weights.is_cpu:  # On a GPU, PyTorch's one pass takes a learning rate in float32 only.
+        for span, scale in rates.spans():
+            torch._fused_sgd_(
+                [weights[span]], [grads[span]], [velocity[span]], weight_decay=weight_decay,
+                momentum=momentum, lr=rates.base * scale, dampening=0, nesterov=True, maximize=False,
+                is_first_step=False,
+            )  # fmt: skip
+    else:
+        grads.add_(weights, alpha=weight_decay)
+        torch.add(grads, velocity, alpha=momentum, out=velocity)
+        grads.add_(velocity, alpha=momentum)
+        weights.addcmul_(rates.scale_(grads), rates.base, value=-1)
     if copy is not None:
         copy.copy_(weights)
