@@ -28,7 +28,7 @@ def apply_operation(image: Image.Image, operation: Operation, magnitude: float) 
         case Operation.ROTATE:
             return image.rotate(magnitude)
         case _ if operation in _ENHANCERS:
-            return _ENHANCERS[operation](image).enhance(magnitude)
+            return _blend(_ENHANCERS[operation](image).degenerate, image, magnitude)
     matrices = {
         Operation.SHEAR_X: (1, magnitude, 0, 0, 1, 0),
         Operation.SHEAR_Y: (1, 0, 0, magnitude, 1, 0),
@@ -36,6 +36,15 @@ def apply_operation(image: Image.Image, operation: Operation, magnitude: float) 
         Operation.TRANSLATE_Y: (1, 0, 0, 0, 1, magnitude * image.height),
     }
     return image.transform(image.size, Image.Transform.AFFINE, matrices[operation])
+
+
+def _blend(plain: Image.Image, image: Image.Image, factor: float) -> Image.Image:
+    """Rounded down, as by the paper's Pillow. From version 13 it rounds to nearest, which would change runs."""
+    base = np.asarray(plain)
+    mixed = np.subtract(np.asarray(image), base, dtype=np.float32)
+    mixed *= np.float32(factor)
+    mixed += base
+    return Image.fromarray(mixed.clip(0, 255, out=mixed).astype(np.uint8))
 
 
 def distort(

@@ -153,7 +153,7 @@ class Predictor:
         model = self.classifier.model
         if model.references is not None:
             return model.references
-        need = 'The open-set score needs examples of the classes, which'
+        need = "The open-set score needs examples of the classes, which"
         if self._is_unfinished:
             raise InputError(f"{need} a run stores when it finishes. Resume {model.path.parent} first.")
         raise InputError(
