@@ -1,4 +1,7 @@
-"""The paper's augmentation in Pillow: the definition that the other backends are measured against."""
+"""The paper's augmentation in Pillow: the definition that the other backends are measured against.
+
+Pillow 13 rounds blends and autocontrast in a new way, which would change runs, so those are spelt out.
+"""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
@@ -18,7 +21,7 @@ def apply_operation(image: Image.Image, operation: Operation, magnitude: float) 
         case Operation.IDENTITY:
             return image.copy()
         case Operation.AUTOCONTRAST:
-            return ImageOps.autocontrast(image)
+            return _autocontrast(image)
         case Operation.EQUALIZE:
             return ImageOps.equalize(image)
         case Operation.POSTERIZE:
@@ -38,8 +41,14 @@ def apply_operation(image: Image.Image, operation: Operation, magnitude: float) 
     return image.transform(image.size, Image.Transform.AFFINE, matrices[operation])
 
 
+def _autocontrast(image: Image.Image) -> Image.Image:
+    low, high = np.array(image.getextrema()).reshape(-1, 2, 1).swapaxes(0, 1)
+    levels, scale = np.arange(256), 255 / np.maximum(high - low, 1)
+    table = np.where(high > low, (levels * scale - low * scale).clip(0, 255).astype(int), levels)
+    return image.point(table.ravel().tolist())
+
+
 def _blend(plain: Image.Image, image: Image.Image, factor: float) -> Image.Image:
-    """Rounded down, as by the paper's Pillow. From version 13 it rounds to nearest, which would change runs."""
     base = np.asarray(plain)
     mixed = np.subtract(np.asarray(image), base, dtype=np.float32)
     mixed *= np.float32(factor)

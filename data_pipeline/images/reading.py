@@ -14,6 +14,7 @@ from fastecb.data_pipeline.images.formats import open_stream, reading
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
+SLIVER = 100  # Height over width.
 JPEG_FORMATS = ("JPEG", "MPO")
 
 # Each side of a larger image is divided by `SHRINK` as it is read, and one thread at a time reads one.
@@ -114,6 +115,9 @@ def centre_offset(side: int, image_size: int) -> int:
 
 def resize_to_square(image: Image.Image, image_size: int) -> np.ndarray:
     side = resize_side(image_size)
+    # Each pass rounds, and Pillow 13 would choose their order anew. A sliver's rows have always come first.
+    if image.height <= SLIVER * image.width:
+        image = image.resize((side, image.height), Image.Resampling.BICUBIC)
     return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC))
 
 
