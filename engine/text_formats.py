@@ -3,7 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from defusedcsv import csv
@@ -20,10 +21,18 @@ def markdown_text(text: str) -> str:
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "".join(csv_lines(header, rows))
+
+
+def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     """A cell that a spreadsheet would run as a formula gets an apostrophe first."""
     text = io.StringIO()
-    csv.writer(text).writerows(map(_guarded, row) for row in (header, *rows))
-    return text.getvalue()
+    writer = csv.writer(text)
+    for row in chain([header], rows):
+        text.seek(0)
+        text.truncate()
+        writer.writerow(map(_guarded, row))
+        yield text.getvalue()
 
 
 def _guarded(cell: Any) -> Any:
@@ -31,5 +40,9 @@ def _guarded(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and re.match(r"[\s\x00-\x1f]+[=+\-@]", cell) else cell
 
 
-def as_json(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=2) + "\n"
+def json_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    """A list of objects, one a line."""
+    yield "["
+    for number, row in enumerate(rows):
+        yield f"{',' * bool(number)}\n  {json.dumps(dict(zip(header, row, strict=True)))}"
+    yield "\n]\n"

@@ -13,6 +13,8 @@ from fastecb.data_pipeline.datasets.listing import some_of
 from fastecb.data_pipeline.errors import InputError
 
 NO_SPLIT = "none"
+# Says yes for the rows of `fastecb suggest --audit`, which are test rows to every reader.
+AUDIT_COLUMN = "audit_sample"
 IMAGE_HEADER = re.compile(r"(image|img|photo|picture|file)? ?(file)? ?(path|name|id|url)?(?<=.)")
 # The first that any column has counts, so that names come before their numbers.
 LABEL_HEADERS = (
@@ -171,7 +173,7 @@ def _split_column(
         return table.only(named, "split")
     headed, doubtful = [], []
     for column in columns if rows else ():
-        name, cells = plain(table.header[column]), {table.rows[row][column] for row in rows}
+        name, cells = _as_flag(table.header[column]), {table.rows[row][column] for row in rows}
         parts = {_part(cell) for cell in cells.difference(classes)} - {None}
         # `is_valid` may as well say that a row is sound.
         is_flag = _FLAG_HEADER.fullmatch(name) and name.startswith("is t")
@@ -189,6 +191,10 @@ def _split_column(
     return table.only(headed, "split") if headed else None
 
 
+def _as_flag(header: str) -> str:
+    return "is test" if header == AUDIT_COLUMN else plain(header)
+
+
 def _part(cell: str) -> Part | None:
     return PARTS.get(re.sub(" ?(set|data)$", "", plain(cell)))
 
@@ -196,7 +202,7 @@ def _part(cell: str) -> Part | None:
 def _parts(table: Table, column: int, rows: list[int]) -> list[Part]:
     cells = table.cells(column)
     meanings = {cell: _part(cell) for cell in set(cells)}
-    if flag := _FLAG_HEADER.fullmatch(plain(table.header[column])):
+    if flag := _FLAG_HEADER.fullmatch(_as_flag(table.header[column])):
         yes, no = PARTS[flag[1]], PARTS["test" if flag[1] == "train" else "train"]
         meanings |= {cell: yes if _flag(cell) else no for cell in meanings if _flag(cell) is not None}
     if "train" not in meanings.values():  # Only the rows that are set aside are marked.

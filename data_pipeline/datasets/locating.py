@@ -48,6 +48,10 @@ class Locator:
         )
         return exact if is_own else usual
 
+    def name_under(self, path: Path) -> str:
+        """Relative where it can be, so that the data may move."""
+        return os.path.abspath(path).removeprefix(f"{os.path.abspath(self.root)}/")  # noqa: PTH100 (keeps links)
+
     def _find(self, name: str) -> Path:
         first, _, rest = name.partition("/")
         path = self._folder(first) / rest if first else Path(name)

@@ -17,19 +17,23 @@ from fastecb.data_pipeline.datasets.tables import read_table
 from fastecb.data_pipeline.errors import InputError
 
 
-def read_domain(locator: Locator, name: str, columns: Columns, classes: Collection[str] = ()) -> Domain:
+def read_domain(
+    locator: Locator, name: str, columns: Columns, classes: Collection[str] = (), *, typed: bool = False
+) -> Domain:
     """A domain by itself, which must then have every column that a setting names."""
-    domain = _read(locator, name, columns, classes)
+    domain = _read(locator, name, columns, classes, typed)
     check_settings([domain], columns)
     return domain
 
 
-def _read(locator: Locator, name: str, columns: Columns, classes: Collection[str] = ()) -> Domain:
+def _read(
+    locator: Locator, name: str, columns: Columns, classes: Collection[str] = (), typed: bool = False
+) -> Domain:
     if name.startswith(STORED):
         return read_stored(locator, name, classes)
     if not name.lower().endswith(TABLE_SUFFIXES) or locator.domain(name).is_dir():
         return read_folder(locator, name, columns, classes)
-    table = read_table(locator, name, columns, classes)
+    table = read_table(locator, name, columns, classes, typed=typed)
     return table if columns.split else _split_by_folders(table)
 
 

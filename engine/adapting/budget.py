@@ -50,6 +50,7 @@ class Work(NamedTuple):
     # Outside the steps: whatever the plan, and for adaptation.
     scored: float
     scored_in_adaptation: float
+    cached: int = 0  # Of `to_read`, for the teacher and size that were timed.
 
 
 class Costs(NamedTuple):
@@ -116,7 +117,8 @@ def choose_plan(
     def costs_of(rung: Rung) -> Costs:
         area, (step, image, _) = (rung.image_size / timed.image_size) ** 2, costs.distilling
         larger = TEACHER_COSTS.get(rung.teacher, 1) / TEACHER_COSTS.get(timed.teacher, 1)
-        return Costs(costs.reading * area * larger, Cost(step * area, image * area))
+        unread = 1 - work.cached / work.to_read if rung == timed else 1
+        return Costs(costs.reading * area * larger * unread, Cost(step * area, image * area))
 
     def fits(rung: Rung) -> bool:
         own = costs_of(rung)

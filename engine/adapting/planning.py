@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,16 @@ from fastecb.data_pipeline.datasets.locating import STORED
 from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.adapting import budget, costs
+from fastecb.engine.adapting.earlier import Earlier
 from fastecb.engine.adapting.request import keeps_its_plan, request_of
-from fastecb.engine.adapting.sheets import collect_labels, store_labels
+from fastecb.engine.adapting.sheets import Labels, store_labels
 from fastecb.engine.config.loading import build_config, flatten
-from fastecb.engine.config.schema import Config, walk, with_values
+from fastecb.engine.config.schema import Config, with_values
 from fastecb.engine.distributed.world import choose_device
 from fastecb.engine.evaluation.criteria import criterion_for
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.ledger import add_to_ledger
 from fastecb.engine.runs.task import load_task, store_datasets, with_absolute_paths
 from fastecb.engine.stages import stages_of
 from fastecb.engine.training.dry_run import scored_images
@@ -39,8 +41,6 @@ RECIPE = {
 # So that the budget which a refusal names is enough, though the next timing differs.
 MARGIN = 1.25
 BATCH_SIZES = {"cpu": 12, "cuda": 32}
-# What a run made from another keeps of it: its task, and all on which its features and weights depend.
-_KEPT = ("seed", "data.", "augmentation.", "model.", "teacher.", "runtime.precision")
 
 
 def plan_run(
@@ -50,7 +50,7 @@ def plan_run(
     observer: Observer,
     *,
     minutes: float | None = None,
-    labels: Path | None = None,
+    labels: Sequence[Path] = (),
     earlier: Path | None = None,
 ) -> Config:
     """It is stored in the run folder. A run keeps it once it has begun, or for the same request."""
@@ -63,37 +63,55 @@ def plan_run(
         )
     given = dict(flatten(overrides))
     given |= _domains(source, target, given)
-    given.setdefault("output", _default_output(given, earlier))
+    start = Earlier.at(earlier) if earlier else None
+    given.setdefault("output", _default_output(given, start))
     folder = RunFolder(str(given["output"]))
-    if earlier and RunFolder(earlier).path.resolve() == folder.path.resolve():
+    if start and start.folder and start.folder.path.resolve() == folder.path.resolve():
         raise InputError(f"A run made from {earlier} needs a folder of its own: choose another output.")
 
-    request = request_of(given, minutes or MINUTES, labels, earlier)
-    if is_planned := keeps_its_plan(folder, request, minutes, earlier):
+    request = request_of(given, minutes or MINUTES, *labels, earlier)
+    if is_planned := keeps_its_plan(folder, request, minutes, start and start.model_file):
         layers = [folder.config().to_dict()]
     else:
-        layers = [RECIPE, _kept_from(RunFolder(earlier)) if earlier else {}]
+        layers = [RECIPE, start.settings(given["data.target"]) if start else {}]
     config = with_absolute_paths(build_config(*layers, given))
     folder.check_compatible(config)
-    # A run with its own copy of the earlier one's labels no longer needs that run.
-    kept = (folder if is_planned else RunFolder(earlier)).config().data.labels if earlier else None
-    sheets = [kept, labels, given.get("data.labels")]
-    table = collect_labels([Path(sheet).expanduser().absolute() for sheet in sheets if sheet], config)
+    sheets = [Path(sheet).expanduser().absolute() for sheet in (*labels, given.get("data.labels")) if sheet]
+    found = Labels(config, observer) if sheets or (start and not is_planned) else None
+    if found:
+        _gather(found, folder if is_planned else None, start, sheets)
+    table = found.table() if found else b""
     if is_planned:
         if table:
             store_labels(table, folder)
+        add_to_ledger(folder, found.held_out.values() if found else ())
         observer.note(f"Keeping the plan in {folder.config_file}.")
         return with_values(config, {"data.labels": folder.config().data.labels})
 
     with folder.locked():
-        placed = {"data.labels": str(store_labels(table, folder))} if table else {}
-        fixed = {name: value for layer in (layers[1], given) for name, value in layer.items()}
-        planned = _fitted(with_values(config, placed), fixed, minutes or MINUTES, observer)
-        config = with_absolute_paths(build_config(RECIPE, planned, layers[1], given, placed))
+        placed = {"data.labels": str(store_labels(table, folder)) if table else None}
+        add_to_ledger(folder, found.held_out.values() if found else ())
+        planned = _fitted(with_values(config, placed), given, start, minutes or MINUTES, observer)
+        config = with_absolute_paths(build_config(*layers, planned, given, placed))
         folder.write_config(config)
         write_text(folder.plan_file, request)
     observer.note(f"{describe(config, minutes or MINUTES)} It is stored in {folder.config_file}.")
     return config
+
+
+def config_of_domains(source: Any, target: Any, overrides: Mapping[str, Any]) -> Config:
+    """The task that `plan_run` would read, with no plan."""
+    return with_absolute_paths(build_config(RECIPE, overrides, _domains(source, target, overrides)))
+
+
+def _gather(labels: Labels, planned: RunFolder | None, start: Earlier | None, sheets: list[Path]) -> None:
+    """A run that has its own copy of the earlier one's labels no longer needs that run."""
+    if planned:
+        labels.recall(planned, with_table=start is not None)
+    elif start and start.folder:
+        labels.carry(start.folder)
+    for sheet in sheets:
+        labels.add(sheet)
 
 
 def _domains(source: Any, target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,39 +134,34 @@ def _domains(source: Any, target: Any, given: Mapping[str, Any]) -> dict[str, An
     return named | {key: str(path.relative_to(root)) for key, path in paths.items()} | {"data.root": root}
 
 
-def _default_output(given: Mapping[str, Any], earlier: Path | None) -> str:
-    if earlier:
-        return f"{RunFolder(earlier).path.resolve()}-labelled"
+def _default_output(given: Mapping[str, Any], start: Earlier | None) -> str:
+    if start and start.folder and start.folder.config().data.target == given["data.target"]:
+        return f"{start.folder.path.resolve()}-labelled"
     source, target = given["data.source"], given["data.target"]
     names = [Path(str(name)).stem for name in (source if isinstance(source, list) else [source])]
     return f"runs/{'+'.join(names)}-to-{Path(str(target)).stem}"
 
 
-def _kept_from(earlier: RunFolder) -> dict[str, Any]:
-    config = earlier.config()
-    if not earlier.model_file.is_file():
-        raise InputError(f"{earlier.path} has no model to start from: finish that run first.")
-    kept = {name: value for name, _, value in walk(config) if name.startswith(_KEPT)}
-    if config.model.vit is None:
-        raise InputError(f"{earlier.path} has no ViT to teach with. Leave it out, and give the labels alone.")
-    return kept | {
-        "data.labels": None,
-        "model.authors_checkpoint": None,
-        "model.cnn_weights": str(earlier.model_file.absolute()),
-    }
-
-
-def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: Observer) -> dict[str, Any]:
+def _fitted(
+    config: Config, fixed: Mapping[str, Any], start: Earlier | None, minutes: float, observer: Observer
+) -> dict[str, Any]:
     """The settings that depend on the data and the machine. Those in `fixed` are not for it to choose."""
     if config.model.vit is None:
         raise InputError("`adapt` needs a ViT as its teacher, but model.vit is null. Use `fastecb train`.")
-    splits = load_task(config, observer.track)
-    assert splits.survey is not None
+    splits, model = load_task(config, observer.track), config.model
+    assert splits.survey is not None and model.vit is not None
+    side = float(np.median(splits.survey.sizes[splits.numbers(splits.unlabeled.paths)].max(1)))
+    is_own_teacher = model.vit not in budget.TEACHER_COSTS or model.vit_weights or model.vit_kwargs
     ladder = budget.rungs(
-        float(np.median(splits.survey.sizes[splits.numbers(splits.unlabeled.paths)].max(1))),
-        config.model.vit if "model.vit" in fixed or config.teacher.model else None,
+        side,
+        model.vit if "model.vit" in fixed or config.teacher.model or (start and is_own_teacher) else None,
         config.data.image_size if "data.image_size" in fixed else None,
     )
+    timed, known = ladder[budget.LADDER.index(budget.USUAL)], start.read_already() if start else set()
+    if start:  # It may grow, but never shrinks.
+        timed = budget.Rung(model.vit, config.data.image_size)
+        larger = (rung for rung in ladder if rung.fewest_steps and timed.image_size < rung.image_size <= side)
+        ladder = [timed, *larger]
     usual_batch = BATCH_SIZES[choose_device(config.runtime.device).type]
     chosen = {
         "schedule.batch_size": config.schedule.batch_size if "schedule.batch_size" in fixed else usual_batch,
@@ -159,12 +172,11 @@ def _fitted(config: Config, fixed: Mapping[str, Any], minutes: float, observer: 
         return with_values(config, chosen | budget.Plan(rung, 1, 1, adapt_steps).settings())
 
     observer.note("Timing this machine.")
-    timed, seconds = ladder[budget.LADDER.index(budget.USUAL)], 60 * minutes
-    work, reading = work_of(trial(timed, 0), splits), costs.of_reading(trial(timed, 0))
-    if _has_features(fixed):
-        reading = 0
-    elif config.teacher.model:  # which reads alike on every rung
-        seconds, reading = seconds - budget.OVERHEAD * work.to_read * reading, 0
+    seconds, cached = 60 * minutes, int(np.isin(splits.digests(splits.pooled), list(known)).sum())
+    work = work_of(trial(timed, 0), splits)._replace(cached=cached)
+    reading = costs.of_reading(trial(timed, 0))
+    if config.teacher.model:  # which reads alike on every rung
+        seconds, reading = seconds - budget.OVERHEAD * (work.to_read - cached) * reading, 0
     found = budget.Costs(reading, costs.of_stage(trial(timed, 0), splits, "distillation", observer.warn))
     plan = budget.choose_plan(
         ladder,
@@ -194,11 +206,6 @@ def work_of(config: Config, splits: Splits) -> budget.Work:
         + len(splits.unlabeled),
         scored_in_adaptation=scored_images(last, splits, budget.VALIDATIONS),
     )
-
-
-def _has_features(fixed: Mapping[str, Any]) -> bool:
-    weights = fixed.get("model.cnn_weights")
-    return bool(weights) and RunFolder(Path(str(weights)).parent).teacher_file.exists()
 
 
 def describe(config: Config, minutes: float) -> str:

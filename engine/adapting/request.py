@@ -19,7 +19,7 @@ def request_of(given: Mapping[str, Any], minutes: float, *files: Path | None) ->
 
 
 def keeps_its_plan(folder: RunFolder, request: str, minutes: float | None, earlier: Path | None) -> bool:
-    """A run that has begun does, and refuses a budget or a start that it could only ignore."""
+    """A run that has begun does, and refuses a budget or a starting model that it could only ignore."""
     stored = {}
     with suppress(OSError, ValueError, TypeError):
         stored = dict(json.loads(folder.plan_file.read_bytes()))
@@ -31,7 +31,7 @@ def keeps_its_plan(folder: RunFolder, request: str, minutes: float | None, earli
             "Leave the budget out to go on with it, or choose another output."
         )
     if earlier:
-        files = [RunFolder(earlier).model_file, Path(folder.config().model.cnn_weights or "")]
+        files = [earlier, Path(folder.config().model.cnn_weights or "")]
         if not files[1].name or (all(map(Path.is_file, files)) and not filecmp.cmp(files[0], files[1])):
             raise InputError(f"{folder.path} has begun, and not from {earlier}. Choose another output.")
     return True

@@ -8,7 +8,7 @@ from fastecb.engine.training.terminal import errors_as_exit_status
 
 # Each is a file and the function in it, in the order of `--help`.
 COMMANDS = (
-    "adapt", "suggest", "train", "evaluate", "preview", "check", "sweep", "report",
+    "adapt", "suggest", "train", "evaluate", "calibrate", "preview", "check", "sweep", "report",
     "predict", "export", "bench",
 )  # fmt: skip
 

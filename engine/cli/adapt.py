@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastecb.engine.cli.arguments import Overrides
+from fastecb.engine.cli.arguments import Overrides, source_setting
 from fastecb.engine.monitoring.console import console_observer, print_summary
 
 
@@ -15,9 +15,11 @@ def adapt(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder; by default, under runs/.")] = None,
     minutes: Annotated[float | None, typer.Option(help="The time to aim for; by default, 15.")] = None,
-    labels: Annotated[Path | None, typer.Option(help="A filled-in sheet from `fastecb suggest`.")] = None,
+    labels: Annotated[
+        list[Path] | None, typer.Option(help="A filled sheet from `fastecb suggest`. It may be given again.")
+    ] = None,
     earlier: Annotated[
-        Path | None, typer.Option("--from", help="A finished run, whose features and weights to start from.")
+        Path | None, typer.Option("--from", help="The run or model in service, to start from and to beat.")
     ] = None,
     plan_only: Annotated[bool, typer.Option("--plan-only", help="Store the plan, and do not train.")] = False,
 ) -> None:
@@ -30,7 +32,15 @@ def adapt(
     if out and Path(given.setdefault("output", str(out)) or "") != out:
         raise typer.BadParameter("output= names another folder", param_hint="--out")
     with console_observer() as observer:
-        settings = plan_run(source, target, given, observer, minutes=minutes, labels=labels, earlier=earlier)
+        settings = plan_run(
+            source_setting(source),
+            target,
+            given,
+            observer,
+            minutes=minutes,
+            labels=labels or (),
+            earlier=earlier,
+        )
         if plan_only:
             return
         result = run.train(settings, observer)

@@ -1,32 +1,44 @@
 """`fastecb eval`."""
 
+import json
+from typing import TYPE_CHECKING, Annotated, Literal
+
 import typer
 
-from fastecb.engine.cli.arguments import Overrides, Run
+from fastecb.engine.cli.arguments import ImagesAndOverrides, Model, images_and_overrides
 from fastecb.engine.monitoring.console import console_observer, plain_console
 
-# The model settles the rest, and no image that it learnt from is ever scored.
-_KEYS = ("data.", "runtime.device", "runtime.precision")
-_SETTLED = ("data.image_size", "data.labels", "data.active")
+if TYPE_CHECKING:
+    from fastecb.engine.evaluation.metrics import Assessment
 
 
-def evaluate(run: Run, overrides: Overrides = None) -> None:
-    """Score a run's model on its test set, or on another: data.root=... data.target=..."""
-    from fastecb.engine.config.loading import flatten, override_stored, parse_overrides
-    from fastecb.engine.inference.rescoring import evaluate_run
-    from fastecb.engine.runs.folder import RunFolder
+def evaluate(
+    model: Model,
+    arguments: ImagesAndOverrides = None,
+    form: Annotated[Literal["text", "json"], typer.Option("--format", help="Of the output.")] = "text",
+) -> None:
+    """Say how good a model is, and how sure that is: on labelled images, or its run's test set or audit."""
+    images, overrides = images_and_overrides(arguments)
+    from fastecb.engine.inference import assessing
 
-    named = parse_overrides(overrides or [])
-    settings = override_stored(RunFolder(run).config(), named)
-    for key, _ in flatten(named):
-        if not key.startswith(_KEYS) or key in _SETTLED:
-            raise typer.BadParameter(f"{key} has no effect on scoring a finished model")
     with console_observer() as observer:
-        scores = evaluate_run(run, settings, observer, named)
+        found = assessing.evaluate(model, images, overrides, observer)
+    if form == "json":
+        typer.echo(json.dumps(found))
+    else:
+        print_assessment(found)
+
+
+def print_assessment(found: "Assessment") -> None:
+    from tabulate import tabulate
+
+    from fastecb.engine.reporting.assessment import class_rows, confusion_rows, sentences
+    from fastecb.engine.text_formats import printable
+
     console = plain_console()
-    console.print(f"CNN accuracy: {scores['cnn']:.2f}% of {scores['images']} {settings.data.target} images")
-    if whole := scores["whole_test"]:
-        console.print(
-            f"With the images that chose the model, as the field scores it: "
-            f"{whole['cnn']:.2f}% of {whole['images']}"
-        )
+    console.print(
+        printable(f"CNN accuracy: {found['accuracy']:.2f}% of {found['images']} {found['domain']} images")
+    )
+    console.print(*sentences(found), sep="\n")
+    for rows in filter(None, (class_rows(found), confusion_rows(found))):
+        console.print("\n" + tabulate(rows, "firstrow", disable_numparse=True))

@@ -24,17 +24,10 @@ def export(
     ] = None,
 ) -> None:
     """Write the model as ONNX, with a free batch size, its class names and its preprocessing."""
-    from fastecb.engine.inference.export import export_int8, export_onnx
-
     if images and not int8:
         raise typer.BadParameter("it is only for --int8", param_hint="--images")
-    suffix = ".int8.onnx" if int8 else ".onnx"
-    out = out or (run / f"model{suffix}" if run.is_dir() else run.with_suffix(suffix))
-    if int8:
-        note = partial(plain_console(stderr=True).print, style="yellow")
-        plain_console().print(f"Wrote {out}. {export_int8(run, out, images or (), note).in_words()}")
-        return
-    difference = export_onnx(run, out)
-    plain_console().print(
-        f"Wrote {out}. ONNX Runtime's probabilities are within {difference:.0e} of PyTorch's."
-    )
+    from fastecb.engine.inference import export
+
+    note = partial(plain_console(stderr=True).print, style="yellow")
+    out, agreement = export.export(run, out, int8, images or (), note)
+    plain_console().print(f"Wrote {out}. {agreement}")

@@ -1,5 +1,7 @@
 """`fastecb predict`."""
 
+import itertools
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -31,21 +33,28 @@ def predict(
     """Print each image's class and confidence. The status is 3 if any image cannot be read."""
     from fastecb.engine.inference import columns
     from fastecb.engine.inference.predict import Predictor
-    from fastecb.engine.text_formats import as_csv, as_json
+    from fastecb.engine.text_formats import csv_lines, json_lines
 
     errors: list[InputError] = []
     console = plain_console(stderr=True)
     note, flat = partial(console.print, style="yellow"), form == "csv"
     predictor = Predictor(run, device, bit_depth, note)
-    predictions = predictor.predict(
+    predictions = predictor.stream(
         images, errors.append, note, top_k=top_k, embeddings=embeddings, none_of_these=none_of_these
     )
     ranks = min(top_k, len(predictor.classes))
     header = columns.header(ranks, none_of_these=none_of_these, embeddings=embeddings, flat=flat)
-    text = (as_csv if flat else as_json)(header, (columns.row(one, flat=flat) for one in predictions))
-    typer.echo(text.encode(errors="surrogateescape"), nl=False)
+    # Nothing is written unless the model gets through its first batch.
+    predictions, counter = (
+        itertools.chain(list(itertools.islice(predictions, 1)), predictions),
+        itertools.count(),
+    )
+    rows = (columns.row(one, flat=flat) for one, _ in zip(predictions, counter, strict=False))
+    lines = (csv_lines if flat else json_lines)(header, rows)
+    sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
+    sys.stdout.flush()
     for error in errors:
         console.print(f"Skipped {error}", style="red")
     if errors:
-        console.print(f"Predicted {len(predictions)} images, and skipped {len(errors)}.")
+        console.print(f"Predicted {next(counter)} images, and skipped {len(errors)}.")
         raise typer.Exit(PARTLY_FAILED)

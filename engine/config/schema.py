@@ -123,6 +123,11 @@ class ModelConfig:
         None, "warmup", "A local state dict, or a run's model or checkpoint, in place of the download"
     )
     cnn_weights: str | None = key(None, "warmup", "The same for the CNN")
+    in_service: bool = key(
+        False,
+        "warmup",
+        "`cnn_weights` is the model in service: start from its head too, and keep it if the new one is worse",
+    )
     vit_kwargs: dict[str, Any] = key({}, "warmup", "Passed to `timm.create_model`")  # noqa: RUF009
     cnn_kwargs: dict[str, Any] = key({}, "warmup", "Passed to `timm.create_model`")  # noqa: RUF009
     normalization: Literal["declared", "imagenet"] | None = key(

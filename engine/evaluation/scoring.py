@@ -1,7 +1,8 @@
 """The learner's present weights, scored on a run's images."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,30 +90,29 @@ class Evaluator:
         return {name: value for name, value in found.items() if value is not None}
 
     def snapshot(self, stage: Stage, step: int = 0) -> Snapshot:
-        """Test accuracy, which is only ever reported, and validation accuracy."""
-        splits = self.splits
-        rest = splits.whole_test.without(splits.test)
-        test, validation = self._marks(stage, splits.test), self._marks(stage, splits.validation)
-        # In the field's lists the rest is the validation set, which need not be scored again.
-        rest, others = (
-            (splits.validation, validation)
-            if rest.holds_same(splits.validation)
-            else (rest, self._marks(stage, rest))
-        )
-        whole = {
-            name: Marks(*map(np.concatenate, zip(own, others[name], strict=True)))
-            for name, own in test.items()
-        }
-        return {
-            "step": step,
-            **_accuracies(test),
-            "whole_test": _accuracies(whole),
-            "validation": _accuracies(validation),
-            "class_mean": {
-                "test": _class_mean(test["cnn"], splits.test),
-                "whole_test": _class_mean(whole["cnn"], splits.test, rest),
-            },
-        }
+        return snapshot_of(partial(self._marks, stage), self.splits, step)
+
+
+def snapshot_of(marks: Callable[[ImageSet], dict[str, Marks]], splits: Splits, step: int) -> Snapshot:
+    """Test accuracy, which is only ever reported, and validation accuracy."""
+    rest = splits.whole_test.without(splits.test)
+    test, validation = marks(splits.test), marks(splits.validation)
+    # In the field's lists the rest is the validation set, which need not be scored again.
+    is_validation = rest.holds_same(splits.validation)
+    rest, others = (splits.validation, validation) if is_validation else (rest, marks(rest))
+    whole = {
+        name: Marks(*map(np.concatenate, zip(own, others[name], strict=True))) for name, own in test.items()
+    }
+    return {
+        "step": step,
+        **_accuracies(test),
+        "whole_test": _accuracies(whole),
+        "validation": _accuracies(validation),
+        "class_mean": {
+            "test": _class_mean(test["cnn"], splits.test),
+            "whole_test": _class_mean(whole["cnn"], splits.test, rest),
+        },
+    }
 
 
 def _accuracies(marks: dict[str, Marks]) -> Accuracies:

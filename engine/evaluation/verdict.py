@@ -2,10 +2,11 @@
 
 import torch
 
+from fastecb.data_pipeline.datasets.splits import Splits
 from fastecb.engine.evaluation.criteria import WITHOUT_LABELS
 from fastecb.engine.evaluation.scoring import Evaluator
 from fastecb.engine.evaluation.selector import Selector
-from fastecb.engine.runs.records import Verdict
+from fastecb.engine.runs.records import Predictions, Verdict
 
 LEAST_CERTAIN = 10
 
@@ -20,13 +21,19 @@ def verdict(evaluator: Evaluator, selector: Selector, stages: dict[str, float | 
         return torch.stack([confidence.double(), predicted.double()], 1)
 
     confidence, predicted = evaluator.read(classify, splits.unlabeled).unbind(1)
-    predicted = predicted.long()
-    counts = predicted.bincount(minlength=len(splits.classes)).tolist()
     return {
         "criterion": WITHOUT_LABELS,
         "before": next(iter(stages.values()), None),
         "after": stages[selector.stage] if selector.stage in stages else selector.score_without_labels(),
         "stages": stages,
+        **predictions_in_brief(confidence, predicted.long(), splits),
+    }
+
+
+def predictions_in_brief(confidence: torch.Tensor, predicted: torch.Tensor, splits: Splits) -> Predictions:
+    """Of the unlabelled images."""
+    counts = predicted.bincount(minlength=len(splits.classes)).tolist()
+    return {
         "counts": dict(zip(splits.classes, counts, strict=True)),
         "least_certain": [
             {

@@ -13,11 +13,13 @@ from fastecb.data_pipeline.datasets.splits import Seen
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.reading import MEAN, STD, resize_side
 from fastecb.engine.config.schema import Config, ModelConfig
-from fastecb.engine.inference.open_set import as_references
+from fastecb.engine.inference.open_set import as_references, distance_to_nearest
 from fastecb.engine.models.blueprint import Blueprint
 from fastecb.engine.models.ensemble import Encoders, Heads
 from fastecb.engine.models.heads import Head
 from fastecb.engine.models.padding import pad_features_to
+from fastecb.engine.runs.folder import model_file_of
+from fastecb.engine.runs.rule import Rule, read_rule
 from fastecb.engine.runs.storage import DamagedFile, ForeignFile, Tensors, read_tensors, write_tensors
 
 _REFERENCES = "references"
@@ -81,6 +83,7 @@ def _read_model(path: Path) -> tuple[Tensors, dict[str, Any]]:
         raise InputError(f"{path} does not exist. A run writes it when it finishes.")
     try:
         state, description = read_tensors(path)
+        description["rule"] = read_rule(path)
     except ForeignFile as error:
         raise InputError(f"{error}. To train a model from its weights, set model.cnn_weights.") from error
     except DamagedFile as error:
@@ -102,8 +105,7 @@ class DeployedModel(nn.Module):
 
     def __init__(self, path: str | Path, contents: tuple[Tensors, dict[str, Any]] | None = None) -> None:
         super().__init__()
-        path = Path(path).expanduser()
-        self.path = path = path / "model.safetensors" if path.is_dir() else path
+        self.path = path = model_file_of(path)
         state, description = contents or _read_model(path)
         try:
             self._restore(state, description, path)
@@ -115,7 +117,8 @@ class DeployedModel(nn.Module):
 
     def _restore(self, state: Tensors, description: dict[str, Any], path: Path) -> None:
         self.classes: tuple[str, ...] = tuple(description["classes"])
-        self.preprocessing = description["preprocessing"]
+        self._description, self.preprocessing = description, description["preprocessing"]
+        self.rule = Rule(**description["rule"]) if description.get("rule") else None
         self.image_size: int = self.preprocessing["crop"]
         self.bit_depth: int | None = self.preprocessing.get("bit_depth")
         first_layers = [value for key, value in state.items() if re.fullmatch(_FIRST_LAYER, key)]
@@ -124,6 +127,7 @@ class DeployedModel(nn.Module):
             _stored_blueprint(description["model"], self.image_size, path),
             first_layer.shape[1],
         )
+        self.blueprint = blueprint
         encoders = [blueprint.build() for _ in first_layers]
         heads = [Head(width, len(self.classes)) for _ in first_layers]
         for encoder in encoders:
@@ -139,9 +143,17 @@ class DeployedModel(nn.Module):
     def forward(self, views: torch.Tensor) -> torch.Tensor:
         return self.cnn_head(self.cnn(views))
 
+    def distances(self, features: torch.Tensor) -> torch.Tensor | None:
+        """The open-set scores, if it holds examples."""
+        return None if self.references is None else distance_to_nearest(features, self.references)
+
+    def contents(self) -> tuple[Tensors, dict[str, Any]]:
+        state = self.state_dict() | ({} if self.references is None else {_REFERENCES: self.references})
+        return {key: value.cpu() for key, value in state.items()}, self._description
+
 
 class CropClassifier(nn.Module):
-    """uint8 NHWC centre crops in, float32 probabilities out: what `predict` runs and `export` writes."""
+    """What `export` writes: uint8 NHWC centre crops in, probabilities and any rule's decisions out."""
 
     mean: torch.Tensor
     std: torch.Tensor
@@ -156,5 +168,8 @@ class CropClassifier(nn.Module):
     def normalized(self, images: torch.Tensor) -> torch.Tensor:
         return ((images.float() - self.mean) / self.std).permute(0, 3, 1, 2)
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.model(self.normalized(images)).softmax(1)
+    def forward(self, images: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        model = self.model
+        features = model.cnn(self.normalized(images))
+        logits = model.cnn_head(features)
+        return model.rule.apply(logits, model.distances(features)) if model.rule else logits.softmax(1)

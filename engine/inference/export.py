@@ -6,6 +6,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,11 @@ import torch
 from fastecb.data_pipeline.atomic import replacing
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.inference.deployed import CropClassifier, DeployedModel
+from fastecb.engine.inference.exported import EXTRA, open_session, run_session
 from fastecb.engine.inference.int8 import draw_samples, in_batches, quantised
 from fastecb.engine.inference.sources import OnNote, log_note
+from fastecb.engine.runs.lineage import seen_by
+from fastecb.engine.runs.rule import answers_of
 
 OPSET = 18
 # The most that ONNX Runtime's probabilities may differ from PyTorch's.
@@ -44,6 +48,24 @@ class Agreement(NamedTuple):
         )
 
 
+class Answers(NamedTuple):
+    probabilities: np.ndarray
+    decisions: np.ndarray
+
+
+def export(
+    run: Path, out: Path | None, int8: bool, images: Sequence[Path], on_note: OnNote
+) -> tuple[Path, str]:
+    """The file, by default beside the model, and how well it agrees with `predict`, in words."""
+    if images and not int8:
+        raise InputError("The images are only for int8, which is fitted to them.")
+    suffix = ".int8.onnx" if int8 else ".onnx"
+    out = out or (run / f"model{suffix}" if run.is_dir() else run.with_suffix(suffix))
+    if int8:
+        return out, export_int8(run, out, images, on_note).in_words()
+    return out, f"ONNX Runtime's probabilities are within {export_onnx(run, out):.0e} of PyTorch's."
+
+
 def export_onnx(run: Path, out: Path) -> float:
     """Write `out` only if ONNX Runtime agrees with PyTorch. Returns the largest difference in probability."""
     _check_ready(out)
@@ -59,13 +81,12 @@ def export_int8(run: Path, out: Path, images: Sequence[Path] = (), on_note: OnNo
     samples = draw_samples(run, classifier.model, images, on_note)
     proto = quantised(_checked_graph(classifier)[0], samples.calibrating)
     ours, theirs = _both_answers(classifier, proto, samples.judging)
-    labels = ours.argmax(1, keepdim=True)
-    differences = (ours - theirs).gather(1, labels).abs()
-    same = int((theirs.argmax(1, keepdim=True) == labels).sum())
-    agreement = Agreement(len(ours), same, differences.mean().item(), differences.max().item())
-    if same < LEAST_AGREEMENT * len(ours) or not differences.isfinite().all():
+    count, same = len(ours.decisions), int((theirs.decisions == ours.decisions).sum())
+    differences = abs(ours.probabilities - theirs.probabilities)[range(count), ours.probabilities.argmax(1)]
+    agreement = Agreement(count, same, float(differences.mean()), float(differences.max()))
+    if same < LEAST_AGREEMENT * count or not np.isfinite(differences).all():
         raise InputError(
-            f"In int8 this model keeps its class on only {same} of {len(ours)} images, under "
+            f"In int8 this model keeps its class on only {same} of {count} images, under "
             f"{LEAST_AGREEMENT:.0%}, so nothing was written. Export it without --int8."
         )
     proto.metadata_props.add(key="int8_agreement", value=json.dumps(agreement._asdict()))
@@ -78,9 +99,7 @@ def _check_ready(out: Path) -> None:
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401 (torch's exporter runs on it)
     except ImportError as error:
-        raise InputError(
-            f"Exporting needs the `onnx` extra ({error}): pip install onnx onnxscript onnxruntime"
-        ) from error
+        raise InputError(f"Exporting needs {EXTRA} ({error})") from error
     if out.suffix != ".onnx":
         raise InputError(f"--out: {out} must end in .onnx")
     if os.path.lexists(out) and not _is_our_export(out):
@@ -100,28 +119,27 @@ def _checked_graph(classifier: CropClassifier) -> tuple[Any, float]:
     program = _trace(classifier, crops[:2])
     ClearMetadataAndDocStringPass()(program.model)  # its stack traces name this machine's folders
     preprocessing = {key: model.preprocessing[key] for key in ("resize", "filter", "crop")}
-    program.model.metadata_props["classes"] = json.dumps(model.classes)
-    program.model.metadata_props["preprocessing"] = json.dumps(
-        preprocessing | {"bit_depth": model.bit_depth, "input": _INPUT}
-    )
+    metadata = {
+        "classes": model.classes,
+        "answers": answers_of(model.classes, model.rule),
+        "preprocessing": preprocessing | {"bit_depth": model.bit_depth, "input": _INPUT},
+        "seen": seen_by(model.path),
+    } | ({"rule": asdict(model.rule)} if model.rule else {})
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     proto = program.model_proto
     ours, theirs = _both_answers(classifier, proto, crops.numpy())
-    difference = (theirs - ours).abs().max().item()
+    difference = float(abs(theirs.probabilities - ours.probabilities).max())
     if not difference <= TOLERANCE:
         raise InputError(f"ONNX Runtime differs from PyTorch by {difference:.2g}, so nothing was written")
     return proto, difference
 
 
-def _both_answers(
-    classifier: CropClassifier, proto: Any, crops: np.ndarray
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """PyTorch's probabilities, and ONNX Runtime's."""
-    import onnxruntime
-
-    ours = torch.cat([classifier(torch.from_numpy(batch)) for batch in in_batches(crops)])
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
-    theirs = np.concatenate([session.run(None, {"images": batch})[0] for batch in in_batches(crops)])
-    return ours, torch.from_numpy(theirs)
+def _both_answers(classifier: CropClassifier, proto: Any, crops: np.ndarray) -> tuple[Answers, Answers]:
+    """PyTorch's, and ONNX Runtime's."""
+    outputs = [classifier(torch.from_numpy(batch)) for batch in in_batches(crops)]
+    pairs = outputs if classifier.model.rule else [(each, each.argmax(1)) for each in outputs]
+    ours = Answers(*(torch.cat(column).numpy() for column in zip(*pairs, strict=True)))
+    return ours, Answers(*run_session(open_session(proto.SerializeToString()), crops))
 
 
 def _write(proto: Any, out: Path) -> None:
@@ -157,10 +175,11 @@ def _is_our_export(path: Path) -> bool:
 def _trace(classifier: CropClassifier, example: torch.Tensor) -> torch.onnx.ONNXProgram:
     # The exporter talks of its own internals, which the comparison afterwards makes moot.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    outputs = ["probabilities", "decisions"] if classifier.model.rule else ["probabilities"]
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                classifier, (example,), input_names=["images"], output_names=["probabilities"],
+                classifier, (example,), input_names=["images"], output_names=outputs,
                 dynamic_shapes=({0: "batch"},), opset_version=OPSET, verbose=False,
             )  # fmt: skip
     except torch.onnx.OnnxExporterError as error:

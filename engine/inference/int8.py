@@ -11,8 +11,7 @@ import numpy as np
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.inference.deployed import DeployedModel
-from fastecb.engine.inference.predict import centre_crops
-from fastecb.engine.inference.sources import OnNote, find
+from fastecb.engine.inference.sources import OnNote, centre_crops, find
 from fastecb.engine.inference.unfinished import record_of
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.task import locator_of

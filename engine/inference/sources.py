@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from fastecb.data_pipeline.datasets.walking import DEAD_LINKS, UNLISTABLE, walk
 from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.arrays import Array, to_pillow
 from fastecb.data_pipeline.images.formats import reading
-from fastecb.data_pipeline.images.reading import as_seen, decode, open_image
+from fastecb.data_pipeline.images.reading import as_seen, decode, evaluation_view, open_image
+from fastecb.data_pipeline.workers import prefetch, usable_cores
 
 Encoded = bytes | bytearray | memoryview
 OneImage = Path | Image.Image | Array | Encoded | IO[bytes]
@@ -23,6 +25,7 @@ Sources = Source | Iterable[Source]
 OnError = Callable[[InputError], None]
 OnNote = Callable[[str], None]
 
+MOST_WORKERS, CROPS_AHEAD = 16, 128
 log_note: OnNote = logging.getLogger("fastecb").warning
 
 # Unlike a file of another kind, these may be images that the user expects an answer for.
@@ -33,6 +36,10 @@ class Found(NamedTuple):
     image: OneImage
     # Gives upright 8-bit RGB, on any thread, or raises an `InputError` that names the image.
     read: Callable[[], Image.Image]
+
+
+def raise_error(error: InputError) -> None:
+    raise error
 
 
 def find(images: Sources, bit_depth: int | None, on_error: OnError, on_note: OnNote) -> Iterator[Found]:
@@ -59,6 +66,24 @@ def find(images: Sources, bit_depth: int | None, on_error: OnError, on_note: OnN
                 f"Cannot classify {name}, of type {type(source).__name__}: give paths, Pillow images, "
                 "arrays, tensors, bytes or files open in binary mode"
             )
+
+
+def centre_crops(
+    found: Iterable[Found], image_size: int, on_error: OnError
+) -> Iterator[tuple[OneImage, np.ndarray]]:
+    """Of the readable images, as uint8 HWC."""
+
+    def crop_of(one: Found) -> tuple[OneImage, np.ndarray | InputError]:
+        try:
+            return one.image, evaluation_view(one.read(), image_size)
+        except InputError as error:
+            return one.image, error
+
+    for image, crop in prefetch(crop_of, found, min(usable_cores(), MOST_WORKERS), CROPS_AHEAD):
+        if isinstance(crop, InputError):
+            on_error(crop)
+        else:
+            yield image, crop
 
 
 def _decode(content: bytes, bit_depth: int | None, name: str) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch import nn
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import ModelConfig
 from fastecb.engine.models.blueprint import Blueprint, fetches_weights
+from fastecb.engine.models.heads import Head
 from fastecb.engine.models.normalization import CONVERSION, conversion_of
+from fastecb.engine.runs.folder import model_file_of
 from fastecb.engine.runs.storage import Tensors, metadata_of, read_tensors, within
 
 AUTHORS_NAMES = {"vit": "G1", "cnn": "G2", "vit_head": "F1", "cnn_head": "F2"}
@@ -30,8 +33,7 @@ def load_weights(
     module: nn.Module, path: str | Path, setting: str, *, role: str = "cnn", resnet_variant: str | None = None
 ) -> None:
     """Load a state dict, or the `role` encoder of a run, its model or its checkpoint. None can run code."""
-    path = Path(path).expanduser()
-    path = path / "model.safetensors" if path.is_dir() else path
+    path = model_file_of(path)
     try:
         is_ours = path.suffix == ".safetensors" and "fastecb" in metadata_of(path)
         state = _own_encoder(path, module, role, resnet_variant) if is_ours else _read(path)
@@ -50,6 +52,20 @@ def load_weights(
         module.load_state_dict(conversion_of(module) | _without_unused_classifier(state, module))
     except (RuntimeError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{setting}: {path} does not fit this model: {str(error)[:500]}") from error
+
+
+def load_head(head: Head, path: str | Path, classes: Sequence[str]) -> None:
+    """A model's own, for the classes that it has too. Of several CNNs' heads none fits a single one."""
+    state, description = read_tensors(model_file_of(path))
+    if not (stored := within(state, "cnn_head.")).keys() >= head.state_dict().keys():
+        return
+    # Beyond the CNN's own width both read only the zeros that pad it.
+    width = min(head.fc1.in_features, stored["fc1.weight"].shape[1])
+    with torch.no_grad():
+        head.fc1.weight[:, :width], head.fc1.bias[:] = stored["fc1.weight"][:, :width], stored["fc1.bias"]
+        for name, prototype in zip(description.get("classes", ()), stored["fc2.weight"], strict=False):
+            if name in classes:
+                head.fc2.weight[classes.index(name)] = prototype
 
 
 def _read(path: Path) -> Any:

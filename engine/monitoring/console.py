@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fastecb.engine.monitoring.observers import Item, Observer
-from fastecb.engine.monitoring.wording import figures, in_sentences, selection_in_words
+from fastecb.engine.monitoring.wording import figures, in_sentences, is_rejected, selection_in_words
 from fastecb.engine.runs.records import Result
 
 LINE_WIDTH = 100
@@ -149,5 +149,10 @@ def _verdict(result: Result) -> Iterator[str]:
     yield selection_in_words(result)
     first = result["stages"][0]
     before, after = first["scores"]["cnn"], selected["cnn"]
-    if first["name"] != result["selected_stage"] and before is not None and after is not None:
+    if (
+        first["name"] != result["selected_stage"]
+        and not is_rejected(result)
+        and before is not None
+        and after is not None
+    ):
         yield f"The selected CNN is {after - before:+.1f} points from its {first['title']}."

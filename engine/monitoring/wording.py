@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fastecb.engine.runs.records import Result, Snapshot
+from fastecb.engine.runs.records import Comparison, Result, Snapshot
 from fastecb.engine.text_formats import printable
 
 CLASSES_SHOWN, IMAGES_SHOWN = 10, 3
@@ -16,6 +16,10 @@ def in_words(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
 
 
+def is_rejected(result: Result) -> bool:
+    return "comparison" in result and result["comparison"]["delivered"] == "earlier"
+
+
 def figures(result: Result) -> dict[str, Snapshot]:
     """By what a table calls them."""
     earlier = {f"After {stage['title']}": stage["scores"] for stage in result["stages"][:-1]}
@@ -23,6 +27,8 @@ def figures(result: Result) -> dict[str, Snapshot]:
 
 
 def selection_in_words(result: Result) -> str:
+    if is_rejected(result):
+        return "The earlier model stays delivered and selected. The new one is retrained.safetensors."
     stages = result["stages"]
     place = [stage["name"] for stage in stages].index(result["selected_stage"])
     title, later = stages[place]["title"], stages[place + 1 :]
@@ -34,7 +40,24 @@ def selection_in_words(result: Result) -> str:
     return f"No later weights scored as high {by}, so the {title} weights stay selected."
 
 
+def comparison_in_words(comparison: Comparison) -> str:
+    by, is_worse = comparison["by"], comparison["delivered"] == "earlier"
+    if by == "nothing":
+        return "The earlier model has other classes, so the two are not compared."
+    form = "{:.1f}%" if comparison["measure"] == "accuracy" else "{:.3f}"
+    new, old = form.format(comparison["retrained"]), form.format(comparison["earlier"])
+    where, measure = f"On {comparison['images']} {by} images", comparison["measure"]
+    lead = f"{where} the new model's {measure} is {new}, and the earlier one's {old}."
+    if is_worse:
+        return f"{lead} The new model is worse, so it is not delivered."
+    if by in ("audit", "validation"):
+        return f"{lead} The new model is no worse there, and is delivered."
+    return f"{lead} It is delivered, but only an audit's labels can tell whether it is better."
+
+
 def score_in_words(result: Result) -> str:
+    if "comparison" in result:
+        return comparison_in_words(result["comparison"])
     verdict = result["verdict"]
     before, after = verdict["before"], verdict["after"]
     lead = "Without labels: the predicted classes cover the target's clusters at"

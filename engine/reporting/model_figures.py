@@ -11,7 +11,7 @@ from fastecb.engine.reporting.drawing import BLUE, GREY, ORANGE, Picture, pictur
 from fastecb.engine.reporting.inspection import AFTER, BEFORE, EMBEDDED_IMAGES, Inspection, sample_rows
 from fastecb.engine.text_formats import printable
 
-LONGEST_LABEL = 28
+LONGEST_LABEL, PER_ROW = 28, 8
 # With more classes, their names would be too small to read.
 MOST_NAMED = 130
 
@@ -20,6 +20,7 @@ def model_pictures(found: Inspection) -> list[Picture]:
     pictures = []
     if found.target_labels is not None:
         pictures += [_by_class(found, found.target_labels), _confusion(found, found.target_labels)]
+        pictures += [_mistakes(found, found.target_labels)] if found.mistakes else []
     pictures.append(_embedding(found))
     if found.stages[AFTER].heat.size:
         pictures.append(_grad_cam(found))
@@ -27,7 +28,7 @@ def model_pictures(found: Inspection) -> list[Picture]:
 
 
 def _names(found: Inspection) -> np.ndarray:
-    names = map(printable, found.classes)
+    names = map(printable, found.answers)
     return np.array([n if len(n) <= LONGEST_LABEL else n[: LONGEST_LABEL - 1] + "…" for n in names])
 
 
@@ -54,14 +55,14 @@ def _by_class(found: Inspection, labels: np.ndarray) -> Picture:
         )
     if len(present) <= MOST_NAMED:
         axes.set_xticks(places, _names(found)[present][order], rotation=90, fontsize=_font_size(len(present)))
-    axes.set(ylabel="Test accuracy, %", ylim=(0, 100), xlim=(-0.7, len(present) - 0.3))
+    axes.set(ylabel="Accuracy, %", ylim=(0, 100), xlim=(-0.7, len(present) - 0.3))
     figure.legend(loc="outside upper center", ncols=2)
-    caption = f"Accuracy by class on the {len(labels)} test images, computed again in float32."
+    caption = f"Accuracy by class on the {len(labels)} labelled images, computed again in float32."
     return picture(figure, "classes", caption)
 
 
 def _confusion(found: Inspection, labels: np.ndarray) -> Picture:
-    count = len(found.classes)
+    count = len(found.answers)
     predicted = found.stages[AFTER].target.predicted
     shares = 100 * confusion_matrix(labels, predicted, labels=range(count), normalize="true")
     side = float(np.clip(2.5 + 0.16 * count, 4, 11))
@@ -73,7 +74,23 @@ def _confusion(found: Inspection, labels: np.ndarray) -> Picture:
         axes.set_xticks(range(count), _names(found), rotation=90, fontsize=_font_size(count))
         axes.set_yticks(range(count), _names(found), fontsize=_font_size(count))
     axes.set(xlabel="Predicted", ylabel="True")
-    return picture(figure, "confusion", "Confusion matrix of the selected CNN on the test images.")
+    return picture(figure, "confusion", "Confusion matrix of the selected CNN.")
+
+
+def _mistakes(found: Inspection, labels: np.ndarray) -> Picture:
+    names, outputs = _names(found), found.stages[AFTER].target
+    columns = min(PER_ROW, len(found.mistakes))
+    rows = -(-len(found.mistakes) // columns)
+    figure = Figure((1.4 * columns, 1.9 * rows))
+    for place, (row, crop) in enumerate(found.mistakes, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.imshow(crop)
+        axes.set_axis_off()
+        lines = (f"is {names[labels[row]]}", f"taken for {names[outputs.predicted[row]]}")
+        axes.set_title("\n".join(textwrap.fill(line, 22) for line in lines), fontsize=7)
+    return picture(
+        figure, "mistakes", "The worst mistakes: the costliest and surest first. Some may be wrong labels."
+    )
 
 
 def _embedding(found: Inspection) -> Picture:

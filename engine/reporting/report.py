@@ -9,8 +9,10 @@ import jinja2
 
 from fastecb import __version__
 from fastecb.data_pipeline.errors import InputError
+from fastecb.engine.evaluation.metrics import Assessment
 from fastecb.engine.monitoring import wording
 from fastecb.engine.monitoring.observers import Observer
+from fastecb.engine.reporting import assessment
 from fastecb.engine.reporting.comparison import method_comparisons
 from fastecb.engine.reporting.curves import learning_curves, threshold_maps
 from fastecb.engine.reporting.drawing import Picture, figure_style
@@ -33,6 +35,7 @@ class Section:
     pictures: list[Picture] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_inspected: bool = False
+    assessment: Assessment | None = None
 
 
 def write_report(paths: Sequence[Path], out: Path, options: InspectionOptions, observer: Observer) -> str:
@@ -110,7 +113,8 @@ def _model_fault(run: FinishedRun) -> str | None:
 def _inspect(section: Section, options: InspectionOptions) -> None:
     found = inspect_run(section.run, options)
     section.pictures += model_pictures(found)
-    if BEFORE not in found.stages:
+    section.assessment = found.assessment
+    if BEFORE not in found.stages and not wording.is_rejected(section.run.result):
         section.notes.append(
             "The checkpoint from the end of the warm-up is gone, so only the selected CNN is shown."
         )
@@ -121,5 +125,5 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     environment.filters["printable"] = lambda value: printable(str(value))
-    environment.globals["wording"] = wording
+    environment.globals.update(wording=wording, assessment=assessment)
     return environment.get_template("report.html.jinja")

@@ -21,6 +21,12 @@ from fastecb.engine.runs.storage import DamagedFile
 WARMUP_NAME = "warmup"
 
 
+def model_file_of(path: str | Path) -> Path:
+    """A run folder stands for its model."""
+    folder = RunFolder(path)
+    return folder.model_file if folder.path.is_dir() else folder.path
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -31,7 +37,18 @@ class RunFolder:
         self.teacher_file = self.path / "teacher.safetensors"
         self.labels_file = self.path / "labels.csv"
         self.plan_file = self.path / "plan.json"
+        self.audit_file = self.path / "audit.csv"
+        self.ledger_file = self.path / "drawn.json"
+        # The model in service, and one that was to replace it and proved worse.
+        self.earlier_file = self.path / "earlier.safetensors"
+        self.retrained_file = self.path / "retrained.safetensors"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @classmethod
+    def around(cls, path: str | Path) -> "RunFolder":
+        """Given itself or its model file."""
+        folder = cls(path)
+        return cls(folder.path.parent) if folder.path == cls(folder.path.parent).model_file else folder
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -83,7 +100,8 @@ class RunFolder:
         """Refuse to write over anything but an earlier part of the same run."""
         if not self.config_file.exists():
             written = [self.metrics_file, self.result_file, self.model_file, self.path / "split.json.gz"]
-            self._refuse_any([*written, self.teacher_file, *self.checkpoints.paths(), *self._lists(config)])
+            written += [self.teacher_file, self.earlier_file, self.retrained_file]
+            self._refuse_any([*written, *self.checkpoints.paths(), *self._lists(config)])
             return
         try:
             stored = self.config()

@@ -1,7 +1,7 @@
 """What a run records: its progress, which a checkpoint holds, and its result."""
 
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from fastecb.data_pipeline.datasets.splits import Seen
 from fastecb.engine.config.schema import PHASES, Phase
@@ -96,13 +96,27 @@ class StageResult(TypedDict):
     details: dict[str, Any]
 
 
-class Verdict(TypedDict):
+class Predictions(TypedDict):
+    counts: dict[str, int]
+    least_certain: list[dict[str, Any]]
+
+
+class Verdict(Predictions):
     criterion: str
     before: float | None
     after: float | None
     stages: dict[str, float | None]
-    counts: dict[str, int]
-    least_certain: list[dict[str, Any]]
+
+
+class Comparison(TypedDict):
+    """With the model in service: each one's `measure` on so many `images`, of the set that `by` names."""
+
+    by: str
+    measure: str
+    images: int
+    earlier: float | None
+    retrained: float | None
+    delivered: Literal["earlier", "retrained"]
 
 
 class Result(TypedDict):
@@ -118,6 +132,7 @@ class Result(TypedDict):
     selected_stage: str
     deployed: str
     verdict: NotRequired[Verdict]
+    comparison: NotRequired[Comparison]
     settings: dict[str, Any]
     data: dict[str, Any]
     timings: dict[str, Any]

@@ -16,6 +16,7 @@ from fastecb.data_pipeline.datasets.sheet import with_sheet
 from fastecb.data_pipeline.datasets.sources import read_listing
 from fastecb.data_pipeline.datasets.splits import Splits, splits_of
 from fastecb.data_pipeline.datasets.stored import store_dataset
+from fastecb.data_pipeline.errors import InputError
 from fastecb.data_pipeline.images.survey import cache_folder
 from fastecb.data_pipeline.workers import Track, no_progress
 from fastecb.engine.config.schema import Config, DataConfig
@@ -91,6 +92,18 @@ def store_datasets(settings: Mapping[str, Any]) -> dict[str, Any]:
     elif not settings.get("data.root"):
         overrides["data.root"] = os.curdir
     return overrides
+
+
+def with_target(data: DataConfig, images: Any, columns: Columns | None = None) -> DataConfig:
+    """`images` are a data set, or a path from the working directory. They have their own `columns`."""
+    image, label, split = columns = columns or Columns()
+    if isinstance(images, str | os.PathLike):
+        name = locator_of(data).name_under(Path(images).expanduser())
+    elif is_dataset(images):
+        name = store_dataset(images, _datasets_folder(data.cache_dir), columns, Path(), data.bit_depth)
+    else:
+        raise InputError(f"Cannot read images from a {type(images).__name__}: give a path or a data set.")
+    return replace(data, target=name, lists=None, image_column=image, label_column=label, split_column=split)
 
 
 def _datasets_folder(cache_dir: str | None) -> Path:

@@ -20,7 +20,8 @@ from fastecb.engine.monitoring.wording import in_words
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.own_split import record_split
 from fastecb.engine.runs.records import END_OF_WARMUP, Result
-from fastecb.engine.runs.storage import stored_checksum
+from fastecb.engine.runs.rule import read_rule
+from fastecb.engine.runs.storage import stored_checksum, tensors_if_whole
 from fastecb.engine.runs.task import with_absolute_paths
 from fastecb.engine.stages.base import Run
 from fastecb.engine.training.conclusion import conclude
@@ -67,6 +68,7 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
 
     assert progress.seen is not None
     listed, splits = splits, splits.without_seen(progress.seen, "an earlier run's")
+    learnt = progress.seen["learnt"]
     for note in splits.notes[len(listed.notes) :]:
         observer.note(note)
 
@@ -80,11 +82,17 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     progress.backend = backend.name
     try_hooks(learner, backend, progress)
 
-    journal = None
+    journal = succession = None
 
     def begin_writing() -> None:
-        nonlocal journal
+        nonlocal journal, succession
         folder.write_config(config)
+        if config.model.in_service:
+            from fastecb.engine.training.succession import (
+                Succession,
+            )  # which needs SciPy, as training does not
+
+            succession = Succession(folder, config, splits, learnt, observer)
         record_split(folder, config, listed)
         if config.schedule.warmup_from and not folder.checkpoints.paths():
             folder.write_metrics(RunFolder(config.schedule.warmup_from).metrics(up_to=END_OF_WARMUP))
@@ -107,7 +115,18 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     state, known = learner.deployed_state(), references(evaluator)
 
     def write_outputs() -> Result:
-        write_model(folder.model_file, state, config, splits.classes, known, seen)
+        if tensors_if_whole(folder.model_file) and read_rule(folder.model_file) and not succession:
+            warn("The earlier weights were calibrated, and these are not: run `fastecb calibrate` again.")
+        write_model(
+            folder.retrained_file if succession else folder.model_file,
+            state,
+            config,
+            splits.classes,
+            known,
+            seen,
+        )
+        if succession:
+            succession.settle(result)
         result["model_checksum"] = stored_checksum(folder.model_file)
         folder.write_result(result)
         return result

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +13,8 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, Phase, differences, shaping, with_values
 from fastecb.engine.distributed.world import World
 from fastecb.engine.models.building import build_modules, load_initial_weights
+from fastecb.engine.models.heads import Head
+from fastecb.engine.models.weights import load_head
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
 from fastecb.engine.runs.folder import RunFolder
@@ -155,6 +157,10 @@ def _stored_or_new(
         return _borrowed_warmup(RunFolder(config.schedule.warmup_from), config, splits, "vit_head" in modules)
     model = config.model if "vit" in modules else replace(config.model, vit=None)
     load_initial_weights(modules, model, config.data.image_size)
+    if model.in_service:
+        if not model.cnn_weights:
+            raise InputError("model.in_service needs that model, as model.cnn_weights.")
+        load_head(cast(Head, modules["cnn_head"]), model.cnn_weights, splits.classes)
     return Checkpoint(Progress(splits.fingerprint()), dict(modules.state_dict()))
 
 

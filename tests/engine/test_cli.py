@@ -34,13 +34,13 @@ def raising(error, cause=None):
     ],
 )
 def test_running_out_of_memory_ends_in_one_message(allocate, place, monkeypatch, capsys):
-    monkeypatch.setattr(predict.Predictor, "predict", lambda *_, **__: allocate())
+    monkeypatch.setattr(predict.Predictor, "stream", lambda *_, **__: allocate())
     status, _, err = fastecb(capsys, *PREDICT)
     assert status == 1 and err.startswith(f"Error: {place} ran out of memory") and err.count("\n") == 1
 
 
 def test_a_fault_of_ours_keeps_its_traceback(monkeypatch, capsys):
-    monkeypatch.setattr(predict.Predictor, "predict", lambda *_, **__: torch.ones(2) @ torch.ones(3))
+    monkeypatch.setattr(predict.Predictor, "stream", lambda *_, **__: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError):
         fastecb(capsys, *PREDICT)
 

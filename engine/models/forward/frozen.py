@@ -1,5 +1,6 @@
 """The pass of an encoder that is only asked for its features."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from fastecb.engine.models.forward.vit import is_plain_vit, vit_forward
 from fastecb.kernels.launch import CompileError, disable_kernels, uses_kernels
 
 
-def frozen_forward(encoder: nn.Module) -> Forward:
+def frozen_forward(encoder: nn.Module, warn: Callable[[str], None] = print) -> Forward:
     """`encoder(images)` with no graph, for an encoder in eval mode. It keeps no copy of any weight."""
     plain = fused = with_cpu_products(encoder, encoder)
     if is_plain_resnet(encoder):
@@ -24,7 +25,8 @@ def frozen_forward(encoder: nn.Module) -> Forward:
         if uses_kernels(images):
             try:
                 return fused(images)
-            except CompileError:
+            except CompileError as error:
+                warn(f"{error}. PyTorch's own operators are used instead.")
                 disable_kernels()
         return plain(images)
 

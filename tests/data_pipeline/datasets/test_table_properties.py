@@ -61,7 +61,7 @@ def test_sheets_and_lists_that_we_write_read_back_wherever_the_data_moves(tmp_pa
     root = root.rename(tmp_path / "there")
 
     splits = load_splits(root, None, "a", "b", 0, 1)
-    entries = read_sheet(tmp_path / "sheet.csv", splits.listing, Locator(root))
+    entries = read_sheet(tmp_path / "sheet.csv", splits.listing, Locator(root)).learn
     assert {entry.name: splits.classes[entry.label] for entry in entries} == given
     splits.save_lists(tmp_path / "lists")
     assert described(load_splits(root, tmp_path / "lists", "a", "b", 0, 1))[1] == described(splits)[1]
@@ -72,7 +72,7 @@ def test_a_sheet_for_other_images_of_the_same_names_is_refused(tmp_path):
     shutil.copytree(tmp_path / "one", tmp_path / "two")
     splits = load_splits(tmp_path / "one", None, "a", "b", 0, 1)
     write(tmp_path / "sheet.csv", ("image", "label"), [(tmp_path / "two/b/mug/0.jpg", "pen")])
-    assert read_sheet(tmp_path / "sheet.csv", splits.listing, splits.locator)[0].name == "b/mug/0.jpg"
+    assert read_sheet(tmp_path / "sheet.csv", splits.listing, splits.locator).learn[0].name == "b/mug/0.jpg"
     (tmp_path / "two/b/mug/0.jpg").write_text("another picture")
     with pytest.raises(InputError, match="not among the target's images"):
         read_sheet(tmp_path / "sheet.csv", splits.listing, splits.locator)

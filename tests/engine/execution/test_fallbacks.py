@@ -11,7 +11,7 @@ from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World, join_world
 from fastecb.engine.execution.learner import Learner
 from fastecb.engine.execution.stepper import Stepper, release_memory
-from fastecb.engine.inference.rescoring import evaluate_run
+from fastecb.engine.inference import assessing
 from fastecb.engine.training.run import train
 from fastecb.kernels.launch import CompileError, uses_kernels
 from tests.runs import Listener
@@ -112,8 +112,10 @@ def test_without_a_compiler_fused_kernels_asked_for_by_name_stop_the_run(no_comp
 def test_without_a_compiler_eval_gives_the_same_figure(no_compiler, toy_config):
     short = {"schedule.warmup_steps": 2, "schedule.adapt_steps": 0}
     result, listener = train(toy_config(short)), Listener()
-    config = toy_config(short | {"runtime.device": "cuda"})
-    assert evaluate_run(config.output, config, listener)["cnn"] == result["selected"]["cnn"]
+    assert (
+        assessing.evaluate(toy_config().output, None, {"runtime.device": "cuda"}, listener)["accuracy"]
+        == result["selected"]["cnn"]
+    )
     assert sum("C compiler" in message for message in listener.messages) == 1
 
 

@@ -14,8 +14,8 @@ from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.feeding import make_planner
 from fastecb.engine.execution.learner import Learner
+from fastecb.engine.inference import assessing
 from fastecb.engine.inference.deployed import DeployedModel
-from fastecb.engine.inference.rescoring import evaluate_run
 from fastecb.engine.methods import METHODS
 from fastecb.engine.methods.parts.mixing import larger_beta_share
 from fastecb.engine.methods.registry import choose
@@ -147,8 +147,8 @@ def test_star_learns_only_the_labels_that_it_asks_for_and_is_not_tested_on_them(
     ]
     left = {entry.name for entry in usual.listing.test} - set(asked)
     assert result["data"]["test"] == len(left) < len(usual.test)
-    scored = evaluate_run(config.output, config, Observer())
-    assert (scored["images"], scored["cnn"]) == (len(left), result["selected"]["cnn"])
+    scored = assessing.evaluate(config.output, None, {}, Observer())
+    assert (scored["images"], scored["accuracy"]) == (len(left), result["selected"]["cnn"])
     assert result["warmup"]["cnn"] * len(left) / 100 == pytest.approx(
         round(result["warmup"]["cnn"] * len(left) / 100)
     )
@@ -187,7 +187,7 @@ def test_decota_deploys_the_mean_of_its_two_networks(toy_config, toy_images, tmp
     torch.testing.assert_close(model.state_dict(), as_deployed(state, ["cnn", "source_cnn"]))
     each = [head(cnn(views)).softmax(1) for cnn, head in zip(model.cnn, model.cnn_head, strict=True)]
     torch.testing.assert_close(model(views).softmax(1), sum(each) / 2)
-    assert evaluate_run(config.output, config, Observer())["cnn"] == result["selected"]["cnn"]
+    assert assessing.evaluate(config.output, None, {}, Observer())["accuracy"] == result["selected"]["cnn"]
     found = fastecb.load(config.output, "cpu").predict(toy_images / "street", none_of_these=True)
     assert len(found) == toy.CLASSES * toy.PER_CLASS
 

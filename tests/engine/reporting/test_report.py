@@ -154,7 +154,8 @@ def test_a_real_runs_page_is_whole_and_names_stay_text(toy_config, toy_images, t
     assert not re.search(r"<(b|i|script)>", page) and "&lt;i&gt;run" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
     figures = [svg_text(base64.b64decode(svg)) for svg in re.findall(r"base64,([^\"]+)", page)]
-    curves, by_class, confusion, tsne, cam = figures
+    curves, by_class, confusion, mistakes, tsne, cam = figures
+    assert any(text.startswith("taken for") for text in mistakes) and "95% interval" in page
     assert {"CNN, validation", "ViT, test", "ViT teaching", "Pseudo-label accuracy, %"} <= set(curves)
     assert name in by_class and f"Selected: {result['selected']['cnn']:.1f}%" in by_class
     assert f"After warm-up: {result['warmup']['cnn']:.1f}%" in by_class

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fastecb.engine.config.loading import load_config
-from fastecb.engine.inference.rescoring import evaluate_run
+from fastecb.engine.inference import assessing
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.training.run import train
 from tests.engine.runs.test_format_1 import RECORD, assert_reached, project  # noqa: F401
@@ -20,8 +20,8 @@ def test_a_stored_figure_is_marked_and_its_split_outlasts_a_new_photo():
     assert result["selected"]["whole_test"]["cnn"] == result["selected"]["cnn"]
     photo = Path("images/street/mug/0.png")
     photo.with_stem("new").write_bytes(photo.read_bytes() + b"another file")
-    scores = evaluate_run(folder.path, folder.config(), Listener())
-    assert (scores["cnn"], scores["images"]) == (result["selected"]["cnn"], 21)
+    scores = assessing.evaluate(folder.path, None, {}, Listener())
+    assert (scores["accuracy"], scores["images"]) == (result["selected"]["cnn"], 21)
 
 
 def test_a_resumed_runs_warmup_is_scored_again():

@@ -14,7 +14,7 @@ import fastecb
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.loading import build_config, load_config
 from fastecb.engine.config.schema import with_values
-from fastecb.engine.inference.rescoring import evaluate_run
+from fastecb.engine.inference import assessing
 from fastecb.engine.runs.folder import RunFolder
 from fastecb.engine.runs.storage import read_tensors, write_tensors
 from fastecb.engine.runs.task import list_task, load_task
@@ -56,9 +56,7 @@ def project(original, tmp_path):
 
 def evaluate(run, listener=None, **data):
     overrides = {f"data.{name}": str(value) for name, value in data.items()}
-    return evaluate_run(
-        run, with_values(RunFolder(run).config(), overrides), listener or Listener(), overrides
-    )
+    return assessing.evaluate(run, None, overrides, listener or Listener())
 
 
 def is_finished(config):
@@ -83,9 +81,9 @@ def test_both_figures_are_those_of_the_models_own_predictions(original):
         right = [label == Path(path).parent.name for path, label, _ in model.predict(list(images.paths))]
         assert (figure["cnn"], len(right)) == (100 * sum(right) / count, count)
     assert (result["tested_on"], result["data"]["test"], result["data"]["whole_test"]) == ("held_out", 18, 27)
-    whole = {"cnn": selected["whole_test"]["cnn"], "images": 27}
-    expected = {"cnn": selected["cnn"], "images": 18, "own_split": True, "whole_test": whole}
-    assert evaluate(original / "listed") == expected
+    found = evaluate(original / "listed")
+    assert (found["accuracy"], found["images"], found["sample"]) == (selected["cnn"], 18, "test")
+    assert found["whole_test"] == {"accuracy": selected["whole_test"]["cnn"], "images": 27}
 
 
 def test_copies_of_what_trains_or_chooses_are_not_scored(project):
@@ -115,7 +113,7 @@ def test_copying_or_touching_the_data_changes_nothing(project, run):
         os.utime(path, (0, 0))
     config = replace(config, data=replace(config.data, root=str(moved)))
     assert is_finished(config) and train(config) == RunFolder(project / run).result()
-    assert evaluate(project / run, root=moved)["own_split"]
+    assert evaluate(project / run, root=moved)["sample"] == "test"
     assert files(project / run) == before
 
 
@@ -229,7 +227,7 @@ def test_eval_scores_all_of_an_unseen_domain_and_nothing_seen(project):
     right = [
         label == Path(path).parent.name for path, label, _ in fastecb.load(project / "drawn").predict(other)
     ]
-    assert (scores["images"], scores["cnn"]) == (22, 100 * sum(right) / 22)
+    assert (scores["images"], scores["accuracy"]) == (22, 100 * sum(right) / 22)
     with pytest.raises(InputError, match="every image of studio"):
         evaluate(project / "drawn", target="studio")
 
@@ -255,7 +253,7 @@ def test_a_table_and_a_data_set_train_the_model_that_folders_do(project):
     assert (
         fastecb.train(SHORT, data=data, output=run.path, progress=False).result["last"] == run.result["last"]
     )
-    assert evaluate(run.path)["cnn"] == run.result["selected"]["cnn"]
+    assert evaluate(run.path)["accuracy"] == run.result["selected"]["cnn"]
 
 
 @pytest.mark.parametrize("use", ["finished", "stopped", "lender"])

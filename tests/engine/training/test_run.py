@@ -15,8 +15,8 @@ from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.cli import main
 from fastecb.engine.evaluation.criteria import CRITERIA
 from fastecb.engine.execution.learner import Learner
+from fastecb.engine.inference import assessing
 from fastecb.engine.inference.deployed import DeployedModel
-from fastecb.engine.inference.rescoring import evaluate_run
 from fastecb.engine.monitoring.console import print_summary
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.runs.checkpoints import Checkpoint
@@ -37,8 +37,8 @@ def test_the_run_folder(toy_config):
     board = EventAccumulator(str(folder.path / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("loss/supervised_cnn")] == list(range(1, 9))
     assert len(DeployedModel(folder.path).classes) == toy.CLASSES
-    scores = evaluate_run(folder.path, config, Observer())
-    assert (scores["cnn"], scores["images"]) == (result["selected"]["cnn"], result["data"]["test"])
+    scores = assessing.evaluate(folder.path, None, {}, Observer())
+    assert (scores["accuracy"], scores["images"]) == (result["selected"]["cnn"], result["data"]["test"])
 
 
 def test_the_seed_decides_the_weights(toy_config):
