@@ -57,6 +57,10 @@ class Labels:
                 self._learn[now] = record.classes[label] if own == NO_LABEL else classes[own]
         for row in held_out(earlier, data, tuple(record.classes)).values():
             self.held_out[row.digest] = row._replace(name=place(row.name, row.digest) or row.name)
+        # With no audit, the validation images that this run would not see can still compare the two models.
+        for name, label, digest in zip(*record.sets["validation"], strict=True) if not self.held_out else ():
+            if (now := place(name, digest)) and digest not in self._names_by_digest:
+                self.held_out[digest] = Drawn(now, digest, "calibration", record.classes[label])
         for note in left_out(f"labelled images of {earlier.path} that are gone, or of no class now", lost):
             self._observer.warn(note)
 

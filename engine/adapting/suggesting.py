@@ -1,9 +1,6 @@
 """Which images to label: those to learn from (active learning), or a random sample to measure with."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +8,11 @@ import numpy as np
 import torch
 
 from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN
-from fastecb.data_pipeline.datasets.listing import some_of
+from fastecb.data_pipeline.datasets.listing import left_out
 from fastecb.data_pipeline.datasets.sheet import GUESS_COLUMN
 from fastecb.data_pipeline.datasets.sources import read_domain
 from fastecb.data_pipeline.errors import InputError
-from fastecb.data_pipeline.images.inspection import inspect_image
-from fastecb.data_pipeline.workers import prefetch, usable_cores
+from fastecb.data_pipeline.images.survey import cache_folder, survey_files
 from fastecb.engine.adapting.page import write_sheet_and_page
 from fastecb.engine.config.schema import DataConfig
 from fastecb.engine.inference.predict import Predictor
@@ -27,7 +23,7 @@ from fastecb.engine.runs.ledger import Drawn, add_to_ledger, read_ledger
 from fastecb.engine.runs.lineage import seen_by
 from fastecb.engine.runs.split_record import SplitRecord
 from fastecb.engine.runs.storage import read_tensors
-from fastecb.engine.runs.task import columns_of, locator_of, with_target
+from fastecb.engine.runs.task import as_path, columns_of, locator_of, with_target
 from fastecb.engine.teacher.suggestions import worth_labeling
 
 MOST = 20_000
@@ -51,27 +47,25 @@ def suggest(
 
     record, seen, ledger = record_of(folder), seen_by(folder.path), read_ledger(folder)
     taken = {*seen["learnt"], *seen["chose"], *(key for key, row in ledger.items() if row.use != "learning")}
-    names = _names(data, record, audit=audit, observer=observer)
+    known = _readable(_names(data, record, audit=audit, observer=observer), data, observer)
+    free = [digest for digest in known if digest not in taken]
+    if len(free) < count:
+        raise InputError(f"Cannot suggest {count} images: {data.target} has {len(free)} unlabelled ones.")
     if audit:
-        order = np.random.default_rng([seed, len(names), len(taken)]).permutation(len(names))
-        with closing(_readable([names[row] for row in order], data, observer)) as found:
-            drawn = dict(islice(_once(pair for pair in found if pair[0] not in taken), count))
-        _check_count(count, len(drawn), data)
+        rows = np.random.default_rng([seed, len(free)]).permutation(len(free))[:count].tolist()
         header, last = ("image", "label", AUDIT_COLUMN), ["yes"] * count
     else:
-        known = dict(_once(_readable(observer.track(names, "Checking", len(names)), data, observer)))
-        learnt, free = list(known.keys() & {*seen["learnt"]}), [key for key in known if key not in taken]
-        _check_count(count, len(free), data)
+        learnt = sorted(known.keys() & {*seen["learnt"]})
         features, guesses = _as_seen(
-            folder, record, {key: known[key] for key in sorted(learnt) + free}, data, observer
+            folder, record, {key: known[key] for key in learnt + free}, data, observer
         )
         rows = worth_labeling(features[: len(learnt)], features[len(learnt) :], count, seed).tolist()
-        drawn = {free[row]: known[free[row]] for row in rows}
         header, last = (
             ("image", "label", GUESS_COLUMN),
             [record.classes[guesses[len(learnt) + row]] for row in rows],
         )
 
+    drawn = {free[row]: known[free[row]] for row in rows}
     paths = list(map(locator_of(data).image, drawn.values()))
     write_sheet_and_page(sheet, page, header, paths, last, record.classes, data.bit_depth)
     try:
@@ -92,11 +86,6 @@ def _check_request(count: int, seed: int, sheet: Path) -> None:
         raise InputError(f"{sheet} exists, and may hold your labels: move it, or name another file.")
 
 
-def _check_count(count: int, available: int, data: DataConfig) -> None:
-    if available < count:
-        raise InputError(f"Cannot suggest {count} images: {data.target} has {available} unlabelled ones.")
-
-
 def _names(data: DataConfig, record: SplitRecord, *, audit: bool, observer: Observer) -> list[str]:
     if data.lists:
         return record.sets["unlabeled"].names
@@ -115,31 +104,16 @@ def _names(data: DataConfig, record: SplitRecord, *, audit: bool, observer: Obse
     ]
 
 
-def _readable(names: Iterable[str], data: DataConfig, observer: Observer) -> Generator[tuple[int, str]]:
-    """Each one's digest and name."""
-    locator, cores, faults = locator_of(data), usable_cores(), []
-
-    def inspect(name: str) -> tuple[str, Any]:
-        return name, inspect_image(locator.image(name), data.bit_depth)
-
-    try:
-        for name, found in prefetch(inspect, names, cores, 4 * cores):
-            if isinstance(found, InputError):
-                faults.append(str(found))
-            else:
-                yield found[3], name
-    finally:
-        if faults:
-            observer.warn(f"Left out, images that cannot be read ({len(faults)}): {some_of(faults)}.")
-
-
-def _once(pairs: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Copies of an image need one label."""
-    digests = set()
-    for digest, name in pairs:
-        if digest not in digests:
-            digests.add(digest)
-            yield digest, name
+def _readable(names: list[str], data: DataConfig, observer: Observer) -> dict[int, str]:
+    """By digest, since copies of an image need one label."""
+    name_of = dict(zip(map(locator_of(data).image, names), names, strict=True))
+    # In the order of a run's own survey, so that each finds what the other has cached.
+    paths, cache = tuple(sorted(name_of, key=str)), cache_folder(as_path(data.cache_dir))
+    _, table, faults = survey_files(paths, data.bit_depth, cache, None, data.target, observer.track)
+    for note in left_out("images that cannot be read", list(map(str, faults.values()))):
+        observer.warn(note)
+    found = zip(table[:, -1].tolist(), paths, strict=True)
+    return {digest: name_of[path] for digest, path in found if path not in faults}
 
 
 def _as_seen(

@@ -1,1 +1,1 @@
-"""Scoring, model selection and the verdict."""
+"""Scoring, metrics, calibration, model selection and the verdict."""

@@ -69,7 +69,7 @@ def calibrate(
     predictor = _calibratable(path, overrides, observer)
     unknown = UNKNOWN_SHARE if unknown is None else unknown
     request = checked_request(predictor.classes, cost, recall, unknown)
-    scored = ScoredImages(predictor, images, overrides, observer)
+    scored = ScoredImages(predictor, images, overrides, observer, audit_first=True)
     labelled = scored.labelled
     if labelled.sample == "suggested":
         raise InputError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN
-from fastecb.data_pipeline.datasets.listing import Entry, Listing, left_out
+from fastecb.data_pipeline.datasets.listing import Entry, Listing, left_out, some_of
 from fastecb.data_pipeline.datasets.sheet import GUESS_COLUMN, found_again
 from fastecb.data_pipeline.datasets.sources import read_domain
 from fastecb.data_pipeline.datasets.splits import splits_of
@@ -72,6 +72,12 @@ def domain_entries(
     for note in notes:
         observer.warn(note)
     members = [member for member in members if member.class_name]
+    if stray := next(
+        (member for member in members if member.origin and member.class_name not in classes), None
+    ):
+        raise InputError(
+            f"{stray.origin}: the model was not trained on {stray.class_name}, but on {some_of(classes)}."
+        )
     labels = labels_of({member.class_name for member in members}, classes)
     return [
         Entry(found_again(one.name, locator), labels[one.class_name], one.origin) for one in members

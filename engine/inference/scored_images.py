@@ -39,13 +39,18 @@ class ScoredImages:
     """`labelled` is never empty. `chose` are those of the run's own test list that selected its model."""
 
     def __init__(
-        self, model: Scorable, images: Any, overrides: Mapping[str, Any], observer: Observer
+        self,
+        model: Scorable,
+        images: Any,
+        overrides: Mapping[str, Any],
+        observer: Observer,
+        audit_first: bool = False,
     ) -> None:
         self._model, self._observer, self._folder = model, observer, _run_of(model)
         stored = self._folder.config() if self._folder else _bare_config(model)
         self._stored, (self.data, self._given) = stored, _data_settings(stored, images, overrides)
         seen = self._seen()
-        whole = self._chosen_images()
+        whole = self._chosen_images(audit_first)
         is_learnt = np.isin(whole.digests, seen["learnt"])
         for note in left_out("images that the model has learnt", whole.where(is_learnt).names):
             observer.note(note)
@@ -85,7 +90,7 @@ class ScoredImages:
             )
         return seen
 
-    def _chosen_images(self) -> Labelled:
+    def _chosen_images(self, audit_first: bool) -> Labelled:
         folder, data, classes, observer = self._folder, self.data, self._model.classes, self._observer
         if not folder and "target" not in self._given:
             raise InputError(f"{self._model.path} lies in no run folder: name the labelled images too.")
@@ -93,11 +98,12 @@ class ScoredImages:
             SplitRecord.read(folder.path) or _recovered(folder, self._stored, data, observer)
         )
         if folder and record and self._given <= {"root"}:
-            if record.sets["whole_test"].names:
+            has_test = bool(record.sets["whole_test"].names)
+            if (audit_first or not has_test) and (audit := audited(folder, data, classes, observer)).paths:
+                return audit
+            if has_test:
                 if own := self._own_split(record):
                     return own
-            elif (audit := audited(folder, data, classes, observer)).paths:
-                return audit
             elif not self._given:
                 has_labels = record.sets["labeled_target"].names or record.sets["validation"].names
                 cause = (

@@ -50,7 +50,7 @@ def comparison_in_words(comparison: Comparison) -> str:
     lead = f"{where} the new model's {measure} is {new}, and the earlier one's {old}."
     if is_worse:
         return f"{lead} The new model is worse, so it is not delivered."
-    if by in ("audit", "validation"):
+    if by in ("audit", "held-out", "validation"):
         return f"{lead} The new model is no worse there, and is delivered."
     return f"{lead} It is delivered, but only an audit's labels can tell whether it is better."
 

@@ -18,6 +18,7 @@ from fastecb.engine.monitoring.journal import Journal
 from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.monitoring.wording import in_words
 from fastecb.engine.runs.folder import RunFolder
+from fastecb.engine.runs.ledger import read_ledger
 from fastecb.engine.runs.own_split import record_split
 from fastecb.engine.runs.records import END_OF_WARMUP, Result
 from fastecb.engine.runs.rule import read_rule
@@ -69,6 +70,9 @@ def _train(config: Config, world: World, observer: Observer, stack: ExitStack) -
     assert progress.seen is not None
     listed, splits = splits, splits.without_seen(progress.seen, "an earlier run's")
     learnt = progress.seen["learnt"]
+    if config.model.in_service:  # Labels that choose between two models are no test of the winner.
+        choosers = [row.digest for row in world.from_first(lambda: read_ledger(folder)).values() if row.label]
+        splits = splits.without_seen({"learnt": [], "chose": choosers})
     for note in splits.notes[len(listed.notes) :]:
         observer.note(note)
 

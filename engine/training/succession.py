@@ -84,7 +84,8 @@ class Succession:
             )
         if audit.paths:
             decisions = [self._decisions(model, audit) for model in models]
-            return by_labels("audit", audit.labels, decisions, splits.classes, self._request)
+            by = "audit" if audit.sample == "audit" else "held-out"
+            return by_labels(by, audit.labels, decisions, splits.classes, self._request)
         if (validation := splits.validation).paths:
             assert validation.labels is not None
             decisions = [model.decisions(validation.paths) for model in models]

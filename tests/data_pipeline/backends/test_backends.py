@@ -46,7 +46,8 @@ def test_pillows_views_are_torchvisions_in_float64(splits, planner):
             image = open_image(splits.paths[plan.images(view)[row]])
             if view == "strong":
                 image = distort(image, *(part[row] for part in plan.distortions[view]))
-            image = functional.resize(image, [32, 32], functional.InterpolationMode.BICUBIC)
+            for size in ([image.height, 32], [32, 32]):  # the order that Pillow had for the paper
+                image = functional.resize(image, size, functional.InterpolationMode.BICUBIC)
             image = functional.crop(functional.hflip(image) if flip else image, top, left, 28, 28)
             levels = functional.pil_to_tensor(image).double() / 255
             expected = functional.normalize(levels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])

@@ -1,4 +1,5 @@
 import errno
+import gc
 import multiprocessing
 import os
 import shutil
@@ -15,6 +16,14 @@ from fastecb.data_pipeline.images.reading import open_image, resize_to_square
 from tests.data_pipeline.tasks import load_splits
 
 FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def frozen_garbage():
+    """A fork must not collect an earlier test's DALI pipeline, whose threads it lacks."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def built_domains(splits, cache):

@@ -89,6 +89,9 @@ def test_a_harmful_retraining_leaves_the_earlier_model_delivered(plant, capsys, 
     assert Path("new/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
     assert not np.allclose(logits("new/retrained.safetensors"), logits("new"))
     assert "has finished" in fastecb(capsys, "train", "--config", "new/config.yaml").err
+    if with_audit:
+        assert fastecb(capsys, "report", "new", "--out", "report").status == 0
+        assert "earlier model stays delivered" in Path("report/report.html").read_text()
 
 
 def test_a_better_model_is_delivered_with_the_same_costs(plant):
@@ -121,6 +124,16 @@ def test_a_larger_budget_raises_the_image_size(plant, monkeypatch, minutes, size
         Image.open(path).resize((240, 240)).save(path)
     config = planning.plan_run("lab", "week2", {}, api.Observer(), minutes=minutes, earlier=Path("run"))
     assert config.data.image_size == size
+
+
+def test_last_weeks_class_folders_train_and_compare_on_a_new_folder(plant):
+    for path in list(Path("week1").iterdir()):
+        (folder := Path("week1", class_of(path))).mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    old = api.adapt("lab", "week1", STILL, data={"shots": 4}, out="old", progress=False)
+    new = api.adapt("lab", "week2", STILL, from_run=old, out="new", progress=False).result
+    assert learnt_in("new") == learnt_in("old") and new["data"]["labeled_target"] == 8
+    assert (new["comparison"]["by"], new["comparison"]["images"]) == ("held-out", 6)
 
 
 def test_suggest_takes_any_folder_and_its_hint_can_be_pasted(plant, capsys, monkeypatch):
