@@ -24,6 +24,8 @@ PLAN = {
     "schedule.adapt_steps": 0,
     "runtime.precision": "fp32",
 }
+# `coverage` assumes an even mix of classes, and on these cells prefers the warm-up.
+RETRAINING = PLAN | {"schedule.selection": "last"}
 
 
 def labelled(
@@ -44,7 +46,7 @@ def one_draw(source: Path, target: Path, truth: dict[Path, str], first: Path, se
         shutil.copytree(first, start)
     sheet, learnt = labelled(start, truth, TO_LEARN, seed, audit=False)
     out = first.with_name(f"draw-{seed}")
-    run = fastecb.adapt(source, target, PLAN, labels=sheet, from_run=start, out=out, seed=seed).path
+    run = fastecb.adapt(source, target, RETRAINING, labels=sheet, from_run=start, out=out, seed=seed).path
     audit, audited = labelled(run, truth, TO_AUDIT, seed, audit=True)
     fastecb.calibrate(run, audit, cost=COST)
 
@@ -61,6 +63,9 @@ def one_draw(source: Path, target: Path, truth: dict[Path, str], first: Path, se
         "reject all": mean_cost(labels, np.full_like(labels, costs.argmax()), costs),
         "likeliest class": mean_cost(labels, reading.logits.argmax(1).numpy(), costs),
         "export": mean_cost(labels, exported, costs),
+        "if unknown is rejected": mean_cost(
+            labels, np.where(exported == len(costs), costs.argmax(), exported), costs
+        ),
         "defects found, %": 100 * (exported == labels)[labels == costs.argmax()].mean(),
         "unknown": int((exported == len(costs)).sum()),
         "differs from predict": int((exported != predicted).sum()),

@@ -11,8 +11,8 @@ from fastecb.engine.runs.rule import Request
 
 # Learnt images flatter both models, and adapting may forget a little, so only a clear fall counts.
 CLEAR_FALL, CHANCE = 0.1, 0.05
-# `coverage` falls too when a model rightly finds a class rare, so only its collapse counts.
-COLLAPSE, LEAST_COLLAPSE = 0.5, 0.1
+# A class may truly be rare, so a model has collapsed only when it gives hardly any image another.
+COLLAPSED, VARIED = 99.5, 90.0
 
 
 def by_labels(
@@ -30,15 +30,16 @@ def by_labels(
 
 
 def without_held_out_labels(
-    right: Mapping[str, Sequence[np.ndarray]], coverage: Sequence[float], sampled: int
+    right: Mapping[str, Sequence[np.ndarray]], predicted: Sequence[np.ndarray]
 ) -> Comparison:
     """This can tell a broken model, and not a better one. `right` is by set of learnt images."""
     for name, (before, after) in right.items():
         lost, won = int((before & ~after).sum()), int((after & ~before).sum())
         if lost - won > CLEAR_FALL * len(before) and binom.cdf(won, lost + won, 0.5) < CHANCE:
             return _comparison(name, "accuracy", len(before), [100 * before.mean(), 100 * after.mean()], True)
-    has_collapsed = coverage[1] < min(COLLAPSE * coverage[0], coverage[0] - LEAST_COLLAPSE)
-    return _comparison("unlabelled", "coverage", sampled, coverage, has_collapsed)
+    shares = [100 * np.bincount(each).max() / len(each) for each in predicted]
+    has_collapsed = shares[0] < VARIED and shares[1] >= COLLAPSED
+    return _comparison("unlabelled", "largest class share", len(predicted[0]), shares, has_collapsed)
 
 
 def _comparison(by: str, measure: str, images: int, figures: Sequence[float], is_worse: bool) -> Comparison:

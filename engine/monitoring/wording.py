@@ -44,7 +44,7 @@ def comparison_in_words(comparison: Comparison) -> str:
     by, is_worse = comparison["by"], comparison["delivered"] == "earlier"
     if by == "nothing":
         return "The earlier model has other classes, so the two are not compared."
-    form = "{:.1f}%" if comparison["measure"] == "accuracy" else "{:.3f}"
+    form = "{:.3f}" if comparison["measure"] == "cost" else "{:.1f}%"
     new, old = form.format(comparison["retrained"]), form.format(comparison["earlier"])
     where, measure = f"On {comparison['images']} {by} images", comparison["measure"]
     lead = f"{where} the new model's {measure} is {new}, and the earlier one's {old}."

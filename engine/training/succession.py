@@ -104,7 +104,9 @@ class Succession:
             if images
         }
         sample = sample_of(splits.unlabeled, len(splits.classes))
-        return without_held_out_labels(marks, [_coverage(model, sample) for model in models], len(sample))
+        return without_held_out_labels(
+            marks, [model.read(sample.paths).logits.argmax(1).numpy() for model in models]
+        )
 
     def _decisions(self, model: Predictor, audit: Labelled) -> np.ndarray:
         """Under a rule, each gets one fitted to these same labels, so that neither has the advantage."""

@@ -55,7 +55,7 @@ def test_every_orientation_is_upright_in_every_format(tmp_path, name, mode, opti
     for orientation in STORED:
         path = save(tmp_path / name, PICTURE.convert(mode), orientation, **options)
         assert apart(open_image(path), PICTURE.convert(mode)) < 2, orientation
-        assert inspect_image(path) == (96, 32, name == "a.jpg" and orientation == 1)
+        assert inspect_image(path)[:3] == (96, 32, name == "a.jpg" and orientation == 1)
 
 
 def test_a_pillow_image_is_left_as_it_is_and_turned_only_once(tmp_path):
@@ -111,7 +111,7 @@ def test_a_jpeg_with_stray_bytes_is_left_to_pillow(tmp_path, marker, stray):
     path = save(tmp_path / "a.jpg", PICTURE)
     tidy = open_image(path)
     path.write_bytes(path.read_bytes().replace(marker, stray + marker, 1))
-    assert inspect_image(path) == (96, 32, False)
+    assert inspect_image(path)[:3] == (96, 32, False)
     assert apart(open_image(path), tidy) == 0
 
 
@@ -139,7 +139,7 @@ def test_a_large_image_is_shrunk_as_it_is_read(tmp_path, monkeypatch, name, mode
     large = PICTURE.resize((602, 301))
     path = save(tmp_path / name, large.convert(mode), orientation, quality=95)
     assert apart(open_image(path), large.reduce(4)) < 2
-    assert inspect_image(path) == (151, 76, False)
+    assert inspect_image(path)[:3] == (151, 76, False)
 
 
 READ_IN_THREADS = """

@@ -116,9 +116,9 @@ def test_a_comparison_goes_by_the_costs_where_there_are_any():
 
 
 @pytest.mark.parametrize(
-    ("right", "coverage", "delivered"),
-    [(38, 0.4, "retrained"), (25, 0.9, "earlier"), (40, 0.1, "earlier")],
+    ("right", "rare", "delivered"), [(38, 10, "retrained"), (25, 100, "earlier"), (40, 0, "earlier")]
 )
-def test_with_no_held_out_label_only_a_broken_model_is_kept_back(right, coverage, delivered):
+def test_with_no_held_out_label_only_a_broken_model_is_kept_back(right, rare, delivered):
     marks = {"source": [np.ones(40, bool), np.arange(40) < right]}
-    assert without_held_out_labels(marks, [0.6, coverage], 100)["delivered"] == delivered
+    predicted = [(np.arange(200) < count).astype(int) for count in (100, rare)]
+    assert without_held_out_labels(marks, predicted)["delivered"] == delivered

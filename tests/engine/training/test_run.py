@@ -82,8 +82,8 @@ def test_the_best_on_validation_is_deployed(toy_config, monkeypatch, capsys, acc
     assert ("warm-up weights stay selected" in capsys.readouterr().out) == (step == 0)
 
 
-def test_uda_takes_the_last_step(toy_config):
-    result = train(toy_config({"data.shots": 0}))
+def test_uda_takes_the_last_step_as_the_papers_presets_ask(toy_config):
+    result = train(toy_config({"data.shots": 0, "schedule.selection": "last"}))
     assert result["selected"] == result["last"]
     assert result["last"]["step"] == 4 and result["last"]["cnn"] is not None
 
