@@ -82,7 +82,7 @@ class _BiasGelu(torch.autograd.Function):
         tiling = Tiling.of(x.shape, x.dtype, _TILE_COLUMNS)
         partials = tiling.per_column(x, tiling.strips[0])
         launch(gelu_backward, tiling.strips, x, bias, grad, x_grad, partials, tiling.rows, **tiling.constants)
-        return x_grad, total(partials)
+        return x_grad, total(partials).view(-1)  # Autograd would copy a tensor that a recorded launch holds.
 
 
 def bias_gelu(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
