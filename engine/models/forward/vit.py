@@ -160,15 +160,25 @@ def _fused_features(
     vit: Any, qkv_bias: torch.Tensor, stream: torch.Tensor, normed: torch.Tensor
 ) -> torch.Tensor:
     """The last block and what follows it, for the class token alone."""
-    block, head = vit.blocks[-1], vit.head
+    block = vit.blocks[-1]
     parts = class_query_key_value(normed, block.attn.qkv, block.attn.num_heads, qkv_bias)
     token, normed = _add(stream[:, :1], _fused_attention(block, parts), block.norm2)
     branch = _fused_mlp(block, normed)
     is_affine = type(vit.norm) in (LayerNorm, nn.LayerNorm) and vit.norm.bias is not None
-    if is_affine and type(vit.fc_norm) is nn.Identity and type(head) is nn.Linear and head.bias is not None:
-        normed = _add(token, branch, vit.norm)[1].squeeze(1)
-        return F.linear(vit.head_drop(normed), head.weight) + head.bias
-    return vit.forward_head(vit.norm(token + block.ls2(branch.product + block.mlp.fc2.bias)))
+    if is_affine and _has_plain_head(vit):
+        return _head(vit, _add(token, branch, vit.norm)[1])
+    return _head(vit, vit.norm(token + block.ls2(branch.product + block.mlp.fc2.bias)))
+
+
+def _has_plain_head(vit: Any) -> bool:
+    return type(vit.fc_norm) is nn.Identity and type(vit.head) is nn.Linear and vit.head.bias is not None
+
+
+def _head(vit: Any, token: torch.Tensor) -> torch.Tensor:
+    """The bias stays out of autocast on both paths, or the step check would find its rounding a gap."""
+    if not _has_plain_head(vit):
+        return vit.forward_head(token)
+    return F.linear(vit.head_drop(token.squeeze(1)), vit.head.weight) + vit.head.bias
 
 
 def vit_forward(vit: Any, images: torch.Tensor, *, fused: bool) -> torch.Tensor:
@@ -178,7 +188,7 @@ def vit_forward(vit: Any, images: torch.Tensor, *, fused: bool) -> torch.Tensor:
         stream = _embed(vit, _project(vit, images))
         for block in blocks:
             stream = block(stream)
-        return padded(vit, vit.forward_head(vit.norm(_class_token_block(last, stream, last.norm1(stream)))))
+        return padded(vit, _head(vit, vit.norm(_class_token_block(last, stream, last.norm1(stream)))))
     stream, normed = _fused_embed(vit, images)
     # Autocast would take a launch for each.
     qkv_biases = torch.stack([block.attn.qkv.bias.detach() for block in vit.blocks]).to(normed.dtype)

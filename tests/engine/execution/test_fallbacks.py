@@ -51,7 +51,7 @@ def no_compiler(monkeypatch):
         raise CompileError("RuntimeError: Failed to find C compiler")
 
     monkeypatch.setattr("fastecb.kernels.launch._enabled", True)  # so that it is put back
-    monkeypatch.setattr("fastecb.kernels.launch._run_on_gpu", fail)
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", fail)
 
 
 @pytest.fixture
