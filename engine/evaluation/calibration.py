@@ -94,13 +94,12 @@ def fit_rule(
 
     farthest = None
     if distances is not None and (share := _unknown_share(request)):
-        # A class that matters may be the one that looks strange, so each has its own say, by its cost.
-        costs = request["cost"] | dict.fromkeys(request["recall"], 1.0)
-        own = (
-            _upper_bound(distances[labels == classes.index(name)], share / max(cost, 1))
-            for name, cost in costs.items()
-        )
-        farthest = max([_upper_bound(distances, share), *own]) + SLACK
+        farthest = [_upper_bound(distances, share) + SLACK] * len(classes)
+        # A class that matters may be the one that looks strange, and unknown in its place is a costly miss.
+        for name, cost in (request["cost"] | dict.fromkeys(request["recall"], 1.0)).items():
+            label = classes.index(name)
+            own = _upper_bound(distances[labels == label], share / max(cost, 1)) + SLACK
+            farthest[label] = max(farthest[label], own)
     name = "unknown"
     while name in classes:
         name += "_"
@@ -159,10 +158,10 @@ def _lift_for(scaled: np.ndarray, label: int, may_miss: float) -> float:
 
 
 def _upper_bound(scores: np.ndarray, share: float) -> float:
-    """What that share of new scores will pass. Beyond the sample's reach, a log-normal tail stands in."""
+    """What that share of new scores will pass. Beyond the sample's reach, a gamma tail stands in."""
     count = len(scores)
     if (rank := math.ceil((count + 1) * (1 - share))) <= count:
         return float(np.sort(scores)[rank - 1])
-    logs = np.log(scores.clip(np.median(scores) / 10 + SLACK))  # A copy of an example scores 0.
-    reach = stats.t.isf(share, count - 1) * logs.std(ddof=1) * math.sqrt(1 + 1 / count)
-    return float(max(scores.max(), np.exp(logs.mean() + reach)))
+    roots = np.cbrt(scores)  # which makes a gamma distribution nearly normal (Wilson and Hilferty, 1931)
+    reach = stats.t.isf(share, count - 1) * roots.std(ddof=1) * math.sqrt(1 + 1 / count)
+    return float(max(scores.max(), (roots.mean() + reach) ** 3))

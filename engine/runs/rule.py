@@ -32,8 +32,8 @@ class Rule:
     scale: float
     bias: list[float]
     lift: list[float]
-    # Beyond this open-set score the answer is `unknown_name`, whose number is that of the classes.
-    farthest: float | None
+    # Beyond the chosen class's open-set score the answer is `unknown_name`, numbered after the classes.
+    farthest: list[float] | None
     unknown_name: str
     fitted_on: list[int]  # Digests.
 
@@ -42,7 +42,8 @@ class Rule:
         scaled = self.scale * logits + logits.new_tensor(self.bias)
         decisions = (scaled + logits.new_tensor(self.lift)).argmax(1)
         if self.farthest is not None and distances is not None:
-            decisions = torch.where(distances > self.farthest, len(self.bias), decisions)
+            is_far = distances > distances.new_tensor(self.farthest)[decisions]
+            decisions = torch.where(is_far, len(self.bias), decisions)
         return scaled.softmax(1), decisions
 
 

@@ -80,7 +80,7 @@ def test_a_cost_rule_is_nearly_the_best_and_its_probabilities_are_true(mix):
     best, likeliest = (mean_cost(labels, each.argmax(1), costs) for each in (true * costs, logits))
     assert mean_cost(labels, decisions, costs) < 1.2 * best < likeliest
     assert abs(probabilities - true).mean() < 0.03 < abs(special.softmax(logits, 1) - true).mean()
-    assert (decisions == len(mix)).mean() < 0.01 and (decisions[labels == 0] == len(mix)).mean() < 0.002
+    assert 0 < (decisions == len(mix)).mean() < 0.02 and rule.farthest[0] > rule.farthest[1]
     assert (applied(rule, logits, scores + 1)[1] == len(mix)).all()
 
 
@@ -112,7 +112,7 @@ def test_what_cannot_be_promised_is_refused(labels, asked, message):
 def test_about_the_share_that_is_asked_for_is_unknown(count):
     random = np.random.default_rng(0)
     scores = draw(random, 20_000, (0.5, 0.5))[3]
-    shares = [(scores > fitted(random, count, (0.5, 0.5)).farthest).mean() for _ in range(30)]
+    shares = [(scores > fitted(random, count, (0.5, 0.5)).farthest[0]).mean() for _ in range(30)]
     assert 0.002 < np.mean(shares) < 0.015
 
 

@@ -120,7 +120,7 @@ def test_a_damaged_rule_is_noticed(plant):
 @pytest.mark.slow
 def test_onnx_runtime_alone_makes_predicts_decisions(plant, capsys):
     add_foreign_images()
-    api.calibrate("run", cost={"crack": 10}, progress=False)
+    api.calibrate("run", cost={"crack": 10}, unknown=0.1, progress=False)
     page = (toy.REPOSITORY / "docs" / "deploying.md").read_text(encoding="utf-8")
     (code,) = [
         block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnxruntime" in block
