@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from defusedcsv import csv
-
 
 def printable(text: str) -> str:
     """With line breaks, control characters and a file name's undecodable bytes spelt as escapes."""
@@ -26,6 +24,8 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     """A cell that a spreadsheet would run as a formula gets an apostrophe first."""
+    from defusedcsv import csv  # here, as training needs only `printable` and must run without it
+
     text = io.StringIO()
     writer = csv.writer(text)
     for row in chain([header], rows):
