@@ -6,7 +6,6 @@ A test, or a file of tests, that fails for want of any other package is skipped 
 import re
 from collections.abc import Generator
 from importlib.util import find_spec
-from typing import TypeVar
 
 import pytest
 
@@ -26,10 +25,8 @@ REQUIRED = {
 }
 REASON = "not installed: "
 
-Report = TypeVar("Report", pytest.CollectReport, pytest.TestReport)
 
-
-def _excused(report: Report) -> Report:
+def _excused[Report: (pytest.CollectReport, pytest.TestReport)](report: Report) -> Report:
     if report.failed:
         # From the text, which also holds the errors of a test's child processes.
         names = re.findall(r"No module named '(\w+)", report.longreprtext + report.capstderr)

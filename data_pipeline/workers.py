@@ -8,16 +8,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any
 
 # Takes the items, a description and their count, and yields the items while it shows progress.
 Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 
-def no_progress(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+def no_progress[Item](items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
     return items
 
 
@@ -25,7 +22,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def prefetch(
+def prefetch[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int
 ) -> Generator[Result, None, None]:
     """`map(work, items)`, with `ahead` results in the making. With no workers it runs in this thread."""

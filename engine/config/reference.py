@@ -4,9 +4,7 @@ import json
 import types
 import typing
 from dataclasses import Field
-from typing import Any, Literal
-
-from typing_extensions import is_typeddict
+from typing import Any, Literal, is_typeddict
 
 from fastecb.engine.config.schema import Config, MethodConfig, walk
 from fastecb.engine.methods import METHODS

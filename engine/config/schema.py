@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, NotRequired, get_args
-
-from typing_extensions import TypedDict  # typing's is of no use to pydantic before Python 3.12
+from typing import Any, Literal, NotRequired, TypedDict, get_args
 
 # A run numbers its steps in two phases: the stages that runs of different methods can share, and adaptation.
 Phase = Literal["warmup", "adapt"]

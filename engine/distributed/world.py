@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from fastecb.engine.config.schema import RuntimeConfig
 from fastecb.engine.distributed.gpus import check_gpu
 from fastecb.engine.distributed.process_groups import Groups, process_groups
 from fastecb.engine.distributed.watchdog import Watchdog
-
-Result = TypeVar("Result")
 
 # The later versions of torch warn of the earlier name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -136,7 +134,7 @@ class World:
             with _needing_all_ranks():
                 dist.barrier(self.groups.setup)
 
-    def from_first(self, action: Callable[[], Result]) -> Result:
+    def from_first[Result](self, action: Callable[[], Result]) -> Result:
         """Run `action` on rank 0 alone. Every rank gets its result, or its `InputError`."""
         if not self.distributed:
             return action()

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastecb.engine.methods.step import First, Second
-
 
 class Streams:
     """Until it is `enabled`, which needs a GPU, everything runs in order on the caller's stream."""
@@ -20,7 +18,9 @@ class Streams:
             # torch deals streams from a ring of 32, so only those taken together are sure to differ.
             self.capture, self._branch, *self._gradients = (torch.cuda.Stream(device) for _ in range(4))
 
-    def side_by_side(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+    def side_by_side[First, Second](
+        self, first: Callable[[], First], second: Callable[[], Second]
+    ) -> tuple[First, Second]:
         if not self.enabled:
             return first(), second()
         main = torch.cuda.current_stream()

@@ -1,16 +1,13 @@
 """All that a method may know of the engine. It hides devices, ranks, precision, graphs and logging."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from fastecb.engine.models.encoder import Encoder
 from fastecb.engine.models.heads import Head
-
-First = TypeVar("First")
-Second = TypeVar("Second")
 
 # The validation and test images are not among them, so no method can learn from their labels.
 SetName = Literal["source", "labeled_target", "unlabeled"]
@@ -66,7 +63,9 @@ class Step(Networks, Protocol):
     def share_of(self, rows: torch.Tensor) -> torch.Tensor:
         """The rows that this rank gave to `gather`."""
 
-    def independently(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+    def independently[First, Second](
+        self, first: Callable[[], First], second: Callable[[], Second]
+    ) -> tuple[First, Second]:
         """Run two parts of a step that share no module."""
 
 

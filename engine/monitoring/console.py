@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
-from fastecb.engine.monitoring.observers import Item, Observer
+from fastecb.engine.monitoring.observers import Observer
 from fastecb.engine.monitoring.wording import figures, in_sentences, is_rejected, selection_in_words
 from fastecb.engine.runs.records import Result
 
@@ -62,7 +62,7 @@ class ConsoleObserver(Observer):
     def warn(self, message: str) -> None:
         self._console.print(f"Warning: {message}", style="yellow")
 
-    def track(self, items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    def track[Item](self, items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
         task = self._bars.add_task(description, total=total)
         yield from self._bars.track(items, total, task_id=task)
         self._bars.remove_task(task)

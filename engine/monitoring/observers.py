@@ -1,9 +1,7 @@
 """How a run tells of itself."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
 class Observer:
@@ -18,7 +16,7 @@ class Observer:
     def warn(self, message: str) -> None:
         pass
 
-    def track(self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+    def track[Item](self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
         """Pass on the items of a long job, such as checking the images."""
         return items
 
@@ -66,7 +64,7 @@ class Observers(Observer):
     running = _to_each("running")
     finished = _to_each("finished")
 
-    def track(self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+    def track[Item](self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
         for observer in self.observers:
             items = observer.track(items, description, total)
         return items

@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastecb.data_pipeline.errors import InputError
 from fastecb.engine.config.schema import Config, shaping
 from fastecb.engine.runs.folder import WARMUP_NAME, RunFolder
 from fastecb.engine.runs.records import Result, StageResult
 
-Item = TypeVar("Item")
-Key = TypeVar("Key")
 # Sorted pairs of a dotted name and its value as text.
 Settings = tuple[tuple[str, str], ...]
 
@@ -70,7 +68,7 @@ class FinishedRun:
         return tuple((name, value) for name, value in self.settings if name not in names)
 
 
-def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+def grouped[Key, Item](pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for key, item in pairs:
         groups[key].append(item)

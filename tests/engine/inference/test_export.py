@@ -1,6 +1,5 @@
 """`export`, and the recipe that the docs give for its file."""
 
-import re
 import shutil
 import sys
 
@@ -13,6 +12,7 @@ from fastecb.engine.inference.export import export_onnx
 from fastecb.engine.runs.storage import read_tensors, write_tensors
 from tests import toy
 from tests.engine.commands import fastecb
+from tests.engine.inference.documented import documented_classifier
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -23,14 +23,6 @@ def exported(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     export_onnx(shutil.copy(trained.path / "model.safetensors", folder), folder / "model.onnx")
     return folder / "model.onnx"
-
-
-def documented_classifier(file):
-    blocks = re.findall(r"```python\n(.*?)```", (toy.REPOSITORY / "docs/deploying.md").read_text(), re.S)
-    (recipe,) = (code for code in blocks if "onnxruntime" in code)
-    names = {}
-    exec(recipe.replace("runs/demo/model.onnx", str(file)), names)
-    return names["classify"]
 
 
 def assert_same_answers(classify, predictions):

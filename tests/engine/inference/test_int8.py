@@ -13,7 +13,7 @@ from fastecb.engine.inference.deployed import DeployedModel
 from fastecb.engine.inference.int8 import draw_samples
 from tests.data_pipeline.datasets.layouts import find_images
 from tests.engine.commands import fastecb
-from tests.engine.inference.test_export import documented_classifier
+from tests.engine.inference.documented import documented_classifier
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 

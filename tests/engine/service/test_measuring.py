@@ -17,6 +17,7 @@ import fastecb as api
 from tests import toy
 from tests.engine.adapting.test_adapt import typed
 from tests.engine.commands import fastecb
+from tests.engine.inference.documented import documented_classifier
 from tests.engine.service.plant import PLAN, class_of, fill, rows_of, truth_of, write_rows
 
 
@@ -121,15 +122,10 @@ def test_a_damaged_rule_is_noticed(plant):
 def test_onnx_runtime_alone_makes_predicts_decisions(plant, capsys):
     add_foreign_images()
     api.calibrate("run", cost={"crack": 10}, unknown=0.1, progress=False)
-    page = (toy.REPOSITORY / "docs" / "deploying.md").read_text(encoding="utf-8")
-    (code,) = [
-        block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnxruntime" in block
-    ]
     paths, expected, table = sorted(Path("week2").iterdir()), answers("run"), truth_of("week2")
     for int8 in (False, True):
-        file, names = api.export("run", f"shipped-{int8}.onnx", int8=int8), {}
-        exec(code.replace("runs/demo/model.onnx", str(file)), names)
-        found = [names["classify"](path)[0] for path in paths]
+        file = api.export("run", f"shipped-{int8}.onnx", int8=int8)
+        found = [label for label, _ in map(documented_classifier(file), paths)]
         assert {*found} == {"crack", "sound", "unknown"}
         assert np.mean(np.array(found) == expected) >= (0.9 if int8 else 1)
         scored = figures(capsys, file, table)
