@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ def load_weights(
     except InputError as error:
         raise InputError(f"{setting}: {error}") from error
     except pickle.UnpicklingError as error:
+        if not zipfile.is_zipfile(path):
+            raise InputError(
+                f"{setting}: cannot read {path}: it is not a plain state dict in the format of PyTorch 1.6 "
+                "and later. If it is an older one that you trust, save it again: "
+                "torch.save(torch.load(OLD, weights_only=False), NEW)"
+            ) from error
         raise InputError(
             f"{setting}: {path} is not a plain state dict, and loading it could run code"
         ) from error

@@ -81,12 +81,12 @@ def finish_moments(
     inverse_std = 1 / tl.sqrt(variance + EPS)
     scale = gain * inverse_std
     shift = offset - mean * scale
-    if statistics is not None:
-        records = inside & (tl.program_id(0) == 0)
-        tl.store(statistics + column, scale, records)
-        tl.store(statistics + COLUMNS + column, shift, records)
-        tl.store(statistics + 2 * COLUMNS + column, mean, records)
-        tl.store(statistics + 3 * COLUMNS + column, inverse_std, records)
+    if statistics is not None:  # noqa: SIM102 (the first is settled as it compiles)
+        if tl.program_id(0) == 0:
+            tl.store(statistics + column, scale, inside)
+            tl.store(statistics + COLUMNS + column, shift, inside)
+            tl.store(statistics + 2 * COLUMNS + column, mean, inside)
+            tl.store(statistics + 3 * COLUMNS + column, inverse_std, inside)
     return scale[None, :], shift[None, :]
 
 
@@ -145,9 +145,9 @@ def finish_gradient_moments(
         partials + COLUMNS, strips, column, inside, 2 * COLUMNS, BLOCK_STRIPS
     )
     # These are sums over all ranks, whose gradients are then averaged as if each were one rank's.
-    records = inside & (tl.program_id(0) == 0)
-    tl.store(affine_grads + column, weight_grad / RANKS, records)
-    tl.store(affine_grads + COLUMNS + column, bias_grad / RANKS, records)
+    if tl.program_id(0) == 0:
+        tl.store(affine_grads + column, weight_grad / RANKS, inside)
+        tl.store(affine_grads + COLUMNS + column, bias_grad / RANKS, inside)
     if count is None:  # running statistics do not depend on x
         slope = tl.zeros_like(scale)
         constant = tl.zeros_like(scale)

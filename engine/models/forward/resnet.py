@@ -58,7 +58,7 @@ def _pooled_features(resnet: Any, x: torch.Tensor) -> torch.Tensor:
     """`resnet.forward_head(x)`, with no copy of the mean's gradient and no cast of the bias."""
     if resnet.drop_rate or resnet.global_pool.pool_type != "avg":
         return resnet.forward_head(x)
-    pooled, last = x.permute(0, 2, 3, 1).mean((1, 2)), resnet.fc
+    pooled, last = F.avg_pool2d(x, x.shape[2:]).flatten(1), resnet.fc
     if type(last) is not nn.Linear or last.bias is None:
         return last(pooled)
     return F.linear(pooled, last.weight) + last.bias

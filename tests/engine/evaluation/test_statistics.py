@@ -27,7 +27,9 @@ def test_the_figures_are_scikit_learns(seed):
     labels, decisions = random.integers(3, size=60), random.integers(5, size=60)
     found = assess(labels, decisions, names, [*names, "unknown"], "", "given", {"a": 7})
     assert found["confusion"] == metrics.confusion_matrix(labels, decisions, labels=range(5))[:4].tolist()
-    precision, recall, _, sizes = metrics.precision_recall_fscore_support(labels, decisions, labels=range(3))
+    precision, recall, _, sizes = metrics.precision_recall_fscore_support(
+        labels, decisions, labels=range(3), average=None
+    )
     for key, expected in (("precision", 100 * precision), ("recall", 100 * recall), ("images", sizes)):
         assert [found["classes"][name][key] for name in "abc"] == pytest.approx(expected)
     assert found["classes"]["d"]["recall"] is None and found["class_mean"] == pytest.approx(

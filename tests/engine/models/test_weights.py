@@ -190,7 +190,7 @@ def test_a_runs_own_files_start_another(toy_config):
 
 def test_alexnet_reads_torchvisions_file(tmp_path):
     theirs = torchvision.models.alexnet()
-    torch.save(theirs.state_dict(), tmp_path / "alexnet.pth", _use_new_zipfile_serialization=False)
+    torch.save(theirs.state_dict(), tmp_path / "alexnet.pth")
     ours = build_encoder("cnn", ModelConfig(cnn="alexnet"), 224)
     load_weights(ours, tmp_path / "alexnet.pth", "model.cnn_weights")
     (tmp_path / "alexnet.pth").unlink()
@@ -214,6 +214,12 @@ class Touches:
         (lambda path: path.write_bytes(b""), "cannot read"),
         (lambda path: path.write_text("<html>Quota exceeded</html>"), "not a plain state dict"),
         (lambda path: None, "cannot read"),
+        (
+            lambda path: torch.save(
+                {"weight": Touches(path.with_name("ran"))}, path, _use_new_zipfile_serialization=False
+            ),
+            "save it again",
+        ),
     ],
 )
 def test_a_bad_file_is_named_and_runs_nothing(write, message, tmp_path):
