@@ -206,7 +206,7 @@ class Planner:
 
     def _distortions(self, generator: np.random.Generator, sets: int) -> Distortions:
         shape = (sets, self.batch_size, OPERATIONS_PER_VIEW)
-        operations = self._operations[generator.integers(len(self._operations), size=shape)]
+        operations = np.asarray(self._operations[generator.integers(len(self._operations), size=shape)])
         magnitudes = _LOWEST[operations] + generator.random(shape) * (_HIGHEST - _LOWEST)[operations]
         cutouts = generator.random((sets, self.batch_size, 3)) * (self.augmentation.cutout, 1, 1)
         return Distortions(operations, magnitudes, cutouts)

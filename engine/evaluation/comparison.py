@@ -37,7 +37,7 @@ def without_held_out_labels(
         lost, won = int((before & ~after).sum()), int((after & ~before).sum())
         if lost - won > CLEAR_FALL * len(before) and binom.cdf(won, lost + won, 0.5) < CHANCE:
             return _comparison(name, "accuracy", len(before), [100 * before.mean(), 100 * after.mean()], True)
-    shares = [100 * np.bincount(each).max() / len(each) for each in predicted]
+    shares = [100 * int(np.bincount(each).max()) / len(each) for each in predicted]
     has_collapsed = shares[0] < VARIED and shares[1] >= COLLAPSED
     return _comparison("unlabelled", "largest class share", len(predicted[0]), shares, has_collapsed)
 

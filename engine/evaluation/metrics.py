@@ -1,6 +1,7 @@
 """How good some decisions are, and how sure that figure is."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
@@ -64,25 +65,27 @@ def assess(
     answers = answers[: max(len(classes), decisions.max() + 1)]
     cells = np.bincount(labels * len(answers) + decisions, minlength=len(classes) * len(answers))
     confusion = cells.reshape(len(classes), -1)
-    right, sizes, named = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    right, sizes, named = (
+        counts.tolist() for counts in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+    )
 
     def bounds(hits: int, count: int) -> list[float] | None:
-        return interval(int(hits), int(count)) if count and sample not in BIASED else None
+        return interval(hits, count) if count and sample not in BIASED else None
 
     def share(hits: int, count: int) -> float | None:
-        return 100 * int(hits) / int(count) if count else None
+        return 100 * hits / count if count else None
 
     found: Assessment = {
         "domain": domain,
         "sample": sample,
         "images": len(labels),
-        "accuracy": 100 * int(right.sum()) / len(labels),
-        "interval": bounds(right.sum(), len(labels)),
-        "majority": 100 * int(sizes.max()) / len(labels),
-        "class_mean": 100 * float((right[sizes > 0] / sizes[sizes > 0]).mean()),
+        "accuracy": 100 * sum(right) / len(labels),
+        "interval": bounds(sum(right), len(labels)),
+        "majority": 100 * max(sizes) / len(labels),
+        "class_mean": 100 * fmean(hits / count for hits, count in zip(right, sizes, strict=True) if count),
         "classes": {
             name: ClassFigures(
-                images=int(sizes[label]),
+                images=sizes[label],
                 recall=share(right[label], sizes[label]),
                 recall_interval=bounds(right[label], sizes[label]),
                 precision=share(right[label], named[label]),

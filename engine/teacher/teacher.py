@@ -155,9 +155,9 @@ class Teacher:
         observer.note(f"The teacher reads {len(missing)} images, and has {found.sum()} from the cache.")
         read = self.reader(network, world.device)
         for rows in observer.track(parts, "The teacher reads", len(parts)):
-            features[rows] = read_all(read, backend, images.take(firsts[rows]), world).cpu()
+            features[rows.tolist()] = new = read_all(read, backend, images.take(firsts[rows]), world).cpu()
             if world.is_first:
-                cache.remember(digests[rows], features[rows])
+                cache.remember(digests[rows], new.contiguous())
         if not features.isfinite().all():
             raise InputError(
                 self._in_own_keys("model.vit gives NaN or infinite features: check its weights.")

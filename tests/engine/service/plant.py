@@ -14,6 +14,7 @@ PLAN = TINY | {
     "schedule.head_start_steps": 2,
     "schedule.adapt_steps": 0,
     "optimizer.cnn_lr": 0.003,
+    "runtime.precision": "fp64",  # so that every processor reaches the same toy model
 }
 CLASSES = ("crack", "sound")
 

@@ -94,7 +94,7 @@ def test_a_rule_changes_the_decisions_and_not_the_weights(plant, capsys):
 
     predictor = pickle.loads(pickle.dumps(api.load("run", "cpu")))
     after, probabilities = answers("run"), predictor.predict_proba("week2")
-    assert after.count("crack") > before.count("crack") and "unknown" in after
+    assert after.count("crack") > (probabilities.argmax(1) == 0).sum() and "unknown" in after
     assert [top[0].label for top in (one.top for one in predictor.predict("week2", top_k=2))] == after
     cheapest = np.array(predictor.classes)[(probabilities * [10, 1]).argmax(1)]
     assert all(label in (expected, "unknown") for label, expected in zip(after, cheapest, strict=True))
