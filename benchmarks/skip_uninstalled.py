@@ -4,6 +4,7 @@ A test, or a file of tests, that fails for want of any other package is skipped 
 """
 
 import re
+import sys
 from collections.abc import Generator
 from importlib.util import find_spec
 
@@ -36,8 +37,13 @@ def _excused[Report: (pytest.CollectReport, pytest.TestReport)](report: Report) 
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    return _excused((yield))
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = _excused((yield))
+    if report.skipped:  # pytest keeps the half-made module, which would hide the cause from its importers
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
+    return report
 
 
 @pytest.hookimpl(wrapper=True)

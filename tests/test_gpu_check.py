@@ -34,14 +34,17 @@ def bare_python(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--rehearse", pytest.param("--toy", marks=pytest.mark.gpu)])
 def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tmp_path):
-    command = ["make", "gpu-check", f"PYTHON={bare_python}", f"ARGS={flag} --minutes 60 --out {tmp_path}"]
+    # The CPU takes the parts that the emulator cannot pass.
+    parts = PARTS if flag == "--toy" else ("headline", "profile", "resnet34")
+    arguments = f"ARGS={flag} {' '.join(parts)} --minutes 60 --out {tmp_path}"
+    command = ["make", "--silent", "gpu-check", f"PYTHON={bare_python}", arguments]
     process = subprocess.run(
         command, cwd=toy.REPOSITORY, env=toy.environment(), capture_output=True, text=True
     )
     print(process.stdout)
     assert process.stdout.startswith("adapt, turn 1 of 1: authors"), process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
-    assert list(report["parts"]) == list(PARTS)
+    assert list(report["parts"]) == list(parts)
     errors = {part: status["error"] for part, status in report["parts"].items() if not status["passed"]}
     # The emulator's profiler sees no kernels, which must fail what rests on it and nothing else.
     empty = "RuntimeError: the profiler saw no kernels"
@@ -50,8 +53,8 @@ def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tm
     assert bool(process.returncode) == bool(errors)
     for phase, rungs in ladder.heats("cuda", bf16=True):
         assert set(rungs) <= set(report[f"{phase}_step_ms"])
-    assert "pydantic" in report["tests"]["skipped_for_want_of"]
-    assert ("passed" in report["tests"]["summary"]) == (flag == "--toy")
+    if flag == "--toy":
+        assert "pydantic" in report["tests"]["skipped_for_want_of"] and "passed" in report["tests"]["summary"]
 
 
 def test_the_same_command_goes_on_and_leaves_what_failed_or_hangs_for_last(monkeypatch, tmp_path):

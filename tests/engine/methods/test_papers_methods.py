@@ -198,7 +198,7 @@ def test_decotas_two_networks_export_and_report(toy_config, tmp_path, capsys):
     train(config := toy_config(toy.PAPERS_METHODS["decota"]))
     for arguments in (["export"], ["export", "--int8"], ["report", "--out", tmp_path / "report"]):
         assert commands.fastecb(capsys, *arguments, config.output).status == 0
-    assert len(list((tmp_path / "report" / "figures").iterdir())) == 5
+    assert len(list((tmp_path / "report" / "figures").iterdir())) == 6
 
 
 def test_a_gsde_round_starts_from_the_warmup_with_fresh_momentum(toy_config):

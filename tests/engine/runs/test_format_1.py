@@ -131,4 +131,4 @@ def test_a_run_exports_and_is_inspected(name, capsys):
     assert Path("runs", name, "model.onnx").stat().st_size
     assert "missing" not in succeed(capsys, "report", f"runs/{name}", "--out", "out").err
     figures = {path.stem.removeprefix("run-1-") for path in Path("out/figures").iterdir()}
-    assert figures == {"curves", "classes", "confusion", "tsne", "grad-cam"}
+    assert figures == {"curves", "classes", "confusion", "mistakes", "tsne", "grad-cam"}
