@@ -35,14 +35,16 @@ test-gpu: install
 OLDEST ?= .venv-oldest
 $(OLDEST)/.full: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --no-compile $(shell $(PYTHON) .ci/lower_bounds.py onnx) pytest
+	$(OLDEST)/bin/pip install --no-compile $(shell $(PYTHON) .ci/lower_bounds.py onnx) pytest pytest-xdist hypothesis
 	touch $@
 
-# The traces, a failed capture and a whole run. Those on a GPU need one, or RUNNER.
+# The traces, a failed capture, captured collectives and a whole run. Those on a GPU need one, or RUNNER.
+OLDEST_ON_A_GPU := (gpu and (fused_encoders or toy and documented_packages))
 test-oldest: $(OLDEST)/.full tree
 	PYTHONPATH=$(CURDIR)/build/tree $(RUNNER) $(OLDEST)/bin/python -m pytest $(ARGS) \
 	    tests/test_parity.py tests/test_whole_run.py tests/engine/execution/test_fallbacks.py \
-	    -k 'reference_losses or baseline or (fused_encoders and gpu) or whole_run or planted_fault'
+	    tests/engine/distributed/test_one_rank.py tests/engine/optim/test_layouts.py tests/test_gpu_check.py \
+	    -k 'reference_losses or baseline or whole_run or planted_fault or nccl_graph or $(OLDEST_ON_A_GPU)'
 
 lint: install tree
 	$(BIN)/ruff check .
