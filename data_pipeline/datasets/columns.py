@@ -69,6 +69,11 @@ def plain(header: str) -> str:
     return " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", header).casefold().split())
 
 
+def is_headed(header: Iterable[str], name: str) -> bool:
+    """Whether it has a column that we wrote under `name`, however that has been retyped."""
+    return plain(name) in map(plain, header)
+
+
 def check_settings(domains: Sequence[Domain], wanted: Columns) -> None:
     """A setting serves each of the domains that has such a column, and one of them must."""
     tables = [Table(str(domain.path), list(domain.header), [], []) for domain in domains if domain.header]
@@ -192,7 +197,7 @@ def _split_column(
 
 
 def _as_flag(header: str) -> str:
-    return "is test" if header == AUDIT_COLUMN else plain(header)
+    return "is test" if is_headed([header], AUDIT_COLUMN) else plain(header)
 
 
 def _part(cell: str) -> Part | None:

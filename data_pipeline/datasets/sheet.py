@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN, Columns
+from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN, Columns, is_headed
 from fastecb.data_pipeline.datasets.labels import check_classes
 from fastecb.data_pipeline.datasets.listing import NO_LABEL, Entry, Listing, as_name
 from fastecb.data_pipeline.datasets.locating import STORED, Locator
@@ -41,12 +41,12 @@ def read_sheet(
             continue
         path, label = locator.image(written), listing.classes.index(class_name)
         name = names.get(os.path.normpath(path)) or _moved(path, endings, locator)
-        if part == "test" and AUDIT_COLUMN in table.header:
+        if part == "test" and is_headed(table.header, AUDIT_COLUMN):
             audit.append(Entry(name or found_again(written, locator), label, origin))
             continue
         if name is None:
             name = found_again(written, locator)
-            if not (CARRIED_COLUMN in table.header or is_welcome(locator.image(name))):
+            if not (is_headed(table.header, CARRIED_COLUMN) or is_welcome(locator.image(name))):
                 raise InputError(f"{origin}: {written} is not among the target's images to adapt on.")
         if part != "train":
             raise InputError(

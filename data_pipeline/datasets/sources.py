@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
-from itertools import permutations
+from itertools import permutations, takewhile
 from pathlib import Path
 
 from fastecb.data_pipeline.datasets.columns import Columns, check_settings
@@ -40,7 +40,7 @@ def _read(
 def _split_by_folders(table: Domain) -> Domain:
     """A table that marks no rows keeps to the split folders that its images lie in."""
     paths = [member.name.split("/")[:-1] for member in table.members]
-    shared = len(os.path.commonprefix(paths))  # noqa: RUF071 (of lists, so part by part)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))))
     tops = [path[shared] if path[shared:] else "" for path in paths]
     parts = [
         None if top == one.class_name else PARTS.get(top.lower())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN
+from fastecb.data_pipeline.datasets.columns import AUDIT_COLUMN, is_headed
 from fastecb.data_pipeline.datasets.listing import Entry, Listing, left_out, some_of
 from fastecb.data_pipeline.datasets.sheet import GUESS_COLUMN, found_again
 from fastecb.data_pipeline.datasets.sources import read_domain
@@ -61,8 +61,8 @@ def domain_entries(
     locator = locator_of(data)
     domain = read_domain(locator, data.target, columns_of(data), classes, typed=True)
     members, notes = domain.members, list(domain.notes)
-    sample: Sample = "suggested" if GUESS_COLUMN in domain.header else "given"
-    if AUDIT_COLUMN in domain.header:
+    sample: Sample = "suggested" if is_headed(domain.header, GUESS_COLUMN) else "given"
+    if is_headed(domain.header, AUDIT_COLUMN):
         sample = "suggested"
         if audit := [member for member in members if member.class_name and member.part == "test"]:
             others = [member.name for member in members if member.class_name and member.part != "test"]

@@ -64,7 +64,9 @@ def test_an_audit_is_never_trained_on_however_its_labels_come_back(plant):
         api.adapt("lab", "week1", STILL, out=out, progress=False, **options)
         return {Path(name).name for name in learnt_in(out)}
 
-    assert not learnt("as a sheet", labels="run/audit.csv")
+    retyped = Path("run/audit.csv").read_text().replace("audit_sample", "Audit Sample")
+    Path("retyped.csv").write_text(retyped)
+    assert not learnt("as a sheet", labels="retyped.csv")
     assert len(among := learnt("among others", labels=truth_of("week1"), from_run="run")) == 130
     for path in list(Path("week1").iterdir()):
         (folder := Path("week1", class_of(path))).mkdir(exist_ok=True)
