@@ -138,7 +138,9 @@ def training(world: World, toy: bool) -> Result:
     """A real run from JPEGs. Each phase is timed over one validation interval, with a checkpoint in it."""
     workload, stopwatch = Workload(toy=toy), _Stopwatch()
     lead, interval = (1, 2) if toy else (50, 500)
-    config, steps = workload.config(device=world.device.type), lead + interval
+    # Tiny nets blow up any difference in rounding.
+    config = workload.config(device=world.device.type, precision="fp64" if toy else "auto")
+    steps = lead + interval
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         write_images(root / "images", ["source", "target"], workload.classes, 8, 48 if toy else 256)

@@ -69,7 +69,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     on_gpu = first.is_cuda and not torch.compiler.is_compiling()
     if on_gpu:  # Triton 3.10 would stop fusing products with sums, and 3.9 warns of that.
-        options = options | {"enable_fp_fusion": True}
+        options = {"enable_fp_fusion": True} | options
     try:
         with torch.cuda.device(first.device) if on_gpu else nullcontext():
             kernel[grid](*args, **options)

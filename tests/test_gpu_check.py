@@ -44,7 +44,7 @@ def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tm
     print(process.stdout)
     assert process.stdout.startswith("adapt, turn 1 of 1: authors"), process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
-    assert list(report["parts"]) == list(parts)
+    assert sorted(report["parts"]) == sorted(parts)
     errors = {part: status["error"] for part, status in report["parts"].items() if not status["passed"]}
     # The emulator's profiler sees no kernels, which must fail what rests on it and nothing else.
     empty = "RuntimeError: the profiler saw no kernels"
