@@ -49,7 +49,9 @@ PAPERS_METHODS = {
     "sla_over_mme": {"method.name": "sla", "method.host": "mme"},
     "decota": {"method.threshold": 0.55},
     "proml": _ANY,
-    "g_abc": _ANY | {"method.table_threshold": 0.4, "method.refresh_interval": 0.4},
+    # At the paper's weight of 25 the toy run diverges, and blows up any rounding.
+    "g_abc": _ANY
+    | {"method.table_threshold": 0.4, "method.refresh_interval": 0.4, "method.clustering_weight": 1.0},
     "star": _ANY | {"method.ask_interval": 0.25},
     "sentry": {"method.refresh_interval": 0.5, "method.queue": 6, "data.shots": 0},
     "coal": {"method.refresh_interval": 0.5, "data.shots": 0},
