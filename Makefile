@@ -35,16 +35,16 @@ test-gpu: install
 OLDEST ?= .venv-oldest
 $(OLDEST)/.full: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --no-compile $(shell $(PYTHON) .ci/lower_bounds.py onnx) pytest pytest-xdist hypothesis
+	$(OLDEST)/bin/pip install --no-compile $(shell $(PYTHON) .ci/lower_bounds.py onnx deepspeed) pytest pytest-xdist hypothesis
 	touch $@
 
-# The traces, a failed capture, captured collectives and a whole run. Those on a GPU need one, or RUNNER.
-OLDEST_ON_A_GPU := (gpu and (fused_encoders or toy and documented_packages))
+# The traces, a failed capture, collectives and a whole run. Those on a GPU need one, or RUNNER.
+OLDEST_ON_A_GPU := (gpu and (fused_encoders or nccl and not slow or toy and documented_packages))
 test-oldest: $(OLDEST)/.full tree
 	PYTHONPATH=$(CURDIR)/build/tree $(RUNNER) $(OLDEST)/bin/python -m pytest $(ARGS) \
 	    tests/test_parity.py tests/test_whole_run.py tests/engine/execution/test_fallbacks.py \
 	    tests/engine/distributed/test_one_rank.py tests/engine/optim/test_layouts.py tests/test_gpu_check.py \
-	    -k 'reference_losses or baseline or whole_run or planted_fault or nccl_graph or $(OLDEST_ON_A_GPU)'
+	    -k 'reference_losses or baseline or whole_run or planted_fault or $(OLDEST_ON_A_GPU)'
 
 lint: install tree
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ from fastecb.engine.training.interrupts import Interrupted
 from fastecb.engine.training.run import train
 from tests.runs import assert_same_weights
 
+pytestmark = pytest.mark.nccl
 TOY = Workload(toy=True)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -88,7 +89,6 @@ def test_with_no_order_between_groups_there_is_only_one(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.nccl_graph
 def test_a_graph_is_watched_and_is_reset_before_its_communicator_closes():
     with one_rank("cuda") as world:
         total, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()

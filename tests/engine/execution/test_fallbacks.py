@@ -157,7 +157,7 @@ def test_a_capture_with_a_planted_fault_hands_back_its_memory():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("distributed", [False, pytest.param(True, marks=pytest.mark.nccl_graph)])
+@pytest.mark.parametrize("distributed", [False, pytest.param(True, marks=pytest.mark.nccl)])
 def test_the_gradient_is_right_after_a_capture_fails_in_backward(distributed, request, monkeypatch):
     monkeypatch.setattr("fastecb.engine.optim.flat.BUCKET_ELEMENTS", 2**10)
     world = request.getfixturevalue("one_rank") if distributed else GPU
@@ -168,7 +168,7 @@ def test_the_gradient_is_right_after_a_capture_fails_in_backward(distributed, re
 
 
 @pytest.mark.gpu
-@pytest.mark.nccl_graph
+@pytest.mark.nccl
 def test_the_gradient_is_right_where_nccl_cannot_be_captured(one_rank, monkeypatch):
     start_mean = one_rank.start_mean
 

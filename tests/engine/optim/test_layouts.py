@@ -16,6 +16,8 @@ from fastecb.kernels.launch import record_launches
 from tests.engine.optim import update_checks as checks
 from tests.engine.optim.update_checks import RULES, STAGES
 
+pytestmark = pytest.mark.nccl
+
 CPU = World(torch.device("cpu"))
 
 
@@ -70,7 +72,6 @@ def test_discarding_waits_for_the_collectives_under_way():
 @pytest.mark.gpu
 @pytest.mark.parametrize("one_rank", ["cuda"], indirect=True)
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.nccl_graph
 def test_a_captured_update_follows_the_rate_and_the_count(one_rank, rule):
     net = checks.network(one_rank.device)
     updater = checks.updater_for(net, rule, one_rank, None)
