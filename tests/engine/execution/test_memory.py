@@ -1,12 +1,14 @@
 """The paper's networks on small cards. No value is read, so an emulator that computes nothing serves."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fastecb.data_pipeline.backends.store import store_bytes
+from fastecb.data_pipeline.datasets.splits import ImageSet
 from fastecb.engine.bench.workload import Workload
 from fastecb.engine.distributed.world import World
 from fastecb.engine.execution.learner import Learner
@@ -43,7 +45,10 @@ def rehearsed(cnn, shots):
     config = replace(config, schedule=replace(config.schedule, adapt_steps=1))
     images = {"source": 2427, "labeled_target": 65 * shots, "unlabeled": 4365}
     learner, warnings = Learner(config, workload.modules(), GPU, images), []
-    splits = SimpleNamespace(validation=range(195), test=[])
+    unlabeled = ImageSet((Path(),) * images["unlabeled"], None)
+    splits = SimpleNamespace(
+        validation=range(195), test=[], whole_test=[], unlabeled=unlabeled, classes=range(65)
+    )
     return learner, forecast(learner, splits, Progress("", phase="adapt"), warnings.append)[1], warnings
 
 
