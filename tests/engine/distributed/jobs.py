@@ -10,7 +10,7 @@ from tests import toy
 
 BIN = Path(sys.executable).parent
 TRAIN = str(toy.REPOSITORY / "engine" / "train.py")
-PATIENCE = 1200  # Only against a hang: two ranks on a slow, shared processor have taken over ten minutes.
+PATIENCE = 1800  # Only against a hang: two ranks on a slow, shared processor have taken fifteen minutes.
 
 
 def free_port():
