@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_check, precision, tables
-from benchmarks.gpu_check import PARTS, Check, parse
+from benchmarks.gpu_check import PARTS, SIDE_BY_SIDE, Check, parse
 from benchmarks.skip_uninstalled import REQUIRED
 from fastecb.engine.bench import ladder
 from fastecb.engine.bench.apart import Failed, OutOfTime
@@ -44,7 +44,11 @@ def test_every_part_runs_with_only_the_documented_packages(flag, bare_python, tm
     print(process.stdout)
     assert process.stdout.startswith("adapt, turn 1 of 1: authors"), process.stderr
     report = json.loads((tmp_path / "rehearsal.json").read_text())
+    # In order, but for those that run side by side.
     assert sorted(report["parts"]) == sorted(parts)
+    assert all(
+        ran == part for ran, part in zip(report["parts"], parts, strict=True) if part not in SIDE_BY_SIDE
+    )
     errors = {part: status["error"] for part, status in report["parts"].items() if not status["passed"]}
     # The emulator's profiler sees no kernels, which must fail what rests on it and nothing else.
     empty = "RuntimeError: the profiler saw no kernels"
